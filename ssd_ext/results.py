@@ -1,0 +1,32 @@
+"""What the ops return."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class MultiboxLoss(NamedTuple):
+    """The two scalar terms of :func:`multibox_loss`. SSD trains on their sum."""
+
+    classification: Tensor
+    localization: Tensor
+
+
+class Detections(NamedTuple):
+    """A batch of detections in fixed shapes, best first.
+
+    Past an image's count, ``boxes`` and ``scores`` hold 0 and ``labels`` and ``indices`` hold -1.
+    """
+
+    boxes: Tensor  # [B, K, 4]
+    scores: Tensor  # [B, K]
+    labels: Tensor  # [B, K] int64, the score's column
+    indices: Tensor  # [B, K] int64, the source prior
+    counts: Tensor  # [B] int64
+
+    def to_list(self) -> list[dict[str, Tensor]]:
+        """Give one dict of ``boxes``, ``scores`` and ``labels`` per image, as torchvision does. Waits for the device."""
+        return [
+            {"boxes": self.boxes[i, :count], "scores": self.scores[i, :count], "labels": self.labels[i, :count]}
+            for i, count in enumerate(self.counts.tolist())
+        ]
