@@ -214,9 +214,11 @@ def detect(
         height_width = torch.as_tensor(image_size, dtype=real, device=boxes.device).detach().reshape(-1, 1, 2)
         boxes = torch.minimum(boxes.clamp(min=0), height_width.flip(2).repeat(1, 1, 2))
     softmax = activation == "softmax"
+    # torch.sigmoid rounds a tensor's last few elements differently from the rest, which would break ties.
+    scores = logits.softmax(2)[..., 1:] if softmax else logits.neg().exp_().add_(1).reciprocal_()
     found = multiclass_nms(
         boxes,
-        logits.softmax(2)[..., 1:] if softmax else logits.sigmoid(),
+        scores,
         score_threshold=score_threshold,
         top_k=top_k,
         iou_threshold=iou_threshold,
