@@ -1,0 +1,40 @@
+"""An SSD detector and its trainer, on the ops of ``ssd_ext``. Every ``ssd`` command is also a call here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ssd_detector.errors import UserError as UserError
+
+if TYPE_CHECKING:
+    from ssd_detector.analysis import analyze as analyze
+    from ssd_detector.analysis import report_priors as report_priors
+    from ssd_detector.data import check as check
+    from ssd_detector.demonstration import demo as demo
+    from ssd_detector.detector import Detector as Detector
+    from ssd_detector.evaluation import validate as validate
+    from ssd_detector.onnx_export import export as export
+    from ssd_detector.prediction import predict as predict
+    from ssd_detector.training.loop import train as train
+
+# Imported on first use, because most of these modules import torch.
+_MODULES = {
+    "Detector": "detector",
+    "analyze": "analysis",
+    "check": "data",
+    "demo": "demonstration",
+    "export": "onnx_export",
+    "predict": "prediction",
+    "report_priors": "analysis",
+    "train": "training.loop",
+    "validate": "evaluation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULES]
