@@ -44,6 +44,11 @@ class ModelSpec:
     preprocessing: Preprocessing = Preprocessing()
     atrous: bool = True  # VGG only: subsampled, dilated fc6 and fc7 in place of the full ones
 
+    def __post_init__(self) -> None:
+        height, width = self.input_size
+        if not (min(height, width) >= MIN_INPUT_SIDE and max(height, width) <= MAX_INPUT_SIDE):
+            raise UserError(f"input sides must be {MIN_INPUT_SIDE} to {MAX_INPUT_SIDE} pixels, got {height}x{width}")
+
     @property
     def columns(self) -> int:
         return len(self.class_names) + 1
@@ -129,8 +134,6 @@ def standard_spec(
     height, width = input_size or (layout.side, layout.side)
     used = tuple(levels if sources is None else sorted(set(sources)))
     sizes = layout.voc_sizes if prior_sizes == "voc" else layout.sizes
-    if not (min(height, width) >= MIN_INPUT_SIDE and max(height, width) <= MAX_INPUT_SIDE):
-        raise UserError(f"input sides must be {MIN_INPUT_SIDE} to {MAX_INPUT_SIDE} pixels, got {height}x{width}")
     if not used or not set(used) <= set(levels):
         raise UserError(f"{architecture} has source maps 0 to {levels[-1]}, got {list(used)}")
     if not all(1 < ratio < math.inf for ratio in aspect_ratios):
@@ -138,7 +141,7 @@ def standard_spec(
     if sizes is None or (not atrous and architecture.startswith("mobilenet")):
         raise UserError(f"VOC prior sizes and full fc6 and fc7 are for ssd300 and ssd512, not {architecture}")
 
-    scale = math.sqrt(height * width) / layout.side
+    scale = math.sqrt(abs(height * width)) / layout.side
     shapes: dict[int, list[Shape]] = {source: [] for source in used}
     for level in levels:
         size, between = sizes[level] * scale, math.sqrt(sizes[level] * sizes[level + 1]) * scale

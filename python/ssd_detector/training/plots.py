@@ -1,0 +1,84 @@
+"""The pictures in a run folder."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+from ssd_detector.atomic import write_atomically
+from ssd_detector.drawing import draw_detections
+from ssd_detector.metrics import Scores
+from ssd_detector.training.batches import Batch
+from ssd_detector.training.run_folder import Row
+
+_LEGEND_CLASSES = 10  # as many as there are colours
+
+
+def plot_history(history: Sequence[Row], path: Path) -> None:
+    """Losses by epoch, with the validation scores beside them if there are any."""
+    panels = {"Training loss": {"classification_loss": "classification", "localization_loss": "localisation"}}
+    if any("ap" in row for row in history):
+        panels["Validation"] = {"ap50": "AP50", "ap": "AP"}
+    figure = Figure((5 * len(panels), 3.8), layout="constrained")
+    for axes, (title, columns) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for column, label in columns.items():
+            axes.plot(
+                *zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True), ".-", label=label
+            )
+        axes.set(title=title, xlabel="epoch", ylim=(0, 1 if "ap" in columns else None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    _save(figure, path)
+
+
+def plot_precision_recall(scores: Scores, epoch: int, path: Path) -> None:
+    """A curve per class at IoU 0.5. Of many classes the weakest are named, and the rest are grey."""
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    lines, labels = [], []
+    for rank, (name, result) in enumerate(sorted(scores.classes.items(), key=lambda item: item[1].ap50)):
+        recall, precision = [0, *result.curve.recall], [*result.curve.precision, 0]
+        if rank < _LEGEND_CLASSES:
+            lines += axes.step(recall, precision, where="post", zorder=3)
+            labels.append(f"{name[:30]} {result.ap50:.3f}")
+        else:
+            axes.step(recall, precision, where="post", color="0.8", linewidth=0.8)
+    title = f"Epoch {epoch}: AP50 {scores.ap50:.3f}"
+    axes.set(title=title, xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.01))
+    axes.grid(alpha=0.3)
+    for text in figure.legend(lines, labels, loc="outside right upper").get_texts():
+        text.set_parse_math(False)
+    _save(figure, path)
+
+
+def draw_batch(batch: Batch, class_names: Sequence[str], path: Path) -> None:
+    """Up to 16 augmented examples with their boxes, as the network gets them."""
+    pictures = [
+        draw_detections(
+            Image.fromarray(image.permute(1, 2, 0).numpy()), boxes[labels > 0], labels[labels > 0], class_names
+        )
+        for image, boxes, labels in zip(*(part[:16].cpu() for part in batch), strict=True)
+    ]
+    save_sheet(pictures, path)
+
+
+def save_sheet(pictures: Sequence[Image.Image], path: Path) -> None:
+    """Save pictures of one size as a JPEG, four to a row."""
+    width, height = (side + 4 for side in pictures[0].size)
+    sheet = Image.new("RGB", (width * min(len(pictures), 4), height * math.ceil(len(pictures) / 4)), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % 4 * width + 2, index // 4 * height + 2))
+    content = io.BytesIO()
+    sheet.save(content, "JPEG", quality=92)
+    write_atomically(path, content.getvalue())
+
+
+def _save(figure: Figure, path: Path) -> None:
+    content = io.BytesIO()
+    figure.savefig(content, format="png")
+    write_atomically(path, content.getvalue())

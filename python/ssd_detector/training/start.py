@@ -1,0 +1,77 @@
+"""The model that a new run starts from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ssd_detector.data import Sample
+from ssd_detector.errors import UserError
+from ssd_detector.models.fitting import fit_priors
+from ssd_detector.models.network import SSD
+from ssd_detector.models.pretrained import load_backbone
+from ssd_detector.models.spec import standard_spec
+from ssd_detector.training.batches import training_targets
+from ssd_detector.training.settings import Settings, flag, resolve
+from ssd_detector.weights import load_weights
+
+
+def initial_model(asked: Settings, class_names: Sequence[str], samples: Sequence[Sample]) -> tuple[SSD, Settings]:
+    """Build the model, the same for the same seed, and resolve the settings for it."""
+    size = (asked.input_size[0], asked.input_size[-1]) if asked.input_size else None
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(asked.seed)
+        if asked.weights is not None:
+            trained = load_weights(asked.weights)
+            _refuse_reshaping(asked, trained)
+            model = retarget(trained, class_names, size)
+            return model, replace(resolve(asked, model.spec.architecture, len(samples)), priors=None)
+
+        architecture = asked.model or "mobilenet"
+        settings = resolve(asked, architecture, len(samples))
+        spec = standard_spec(
+            architecture,
+            class_names,
+            input_size=size,
+            prior_sizes="voc" if settings.priors == "voc" else "standard",
+            aspect_ratios=settings.aspect_ratios,
+            sources=settings.sources,
+            atrous=settings.atrous,
+        )
+        if settings.priors == "fit":
+            boxes = np.concatenate([training_targets(sample)[0] for sample in samples])
+            spec = fit_priors(spec, boxes[:, 2:] - boxes[:, :2])
+        model = SSD(spec)
+        if settings.backbone != "random":
+            load_backbone(model, settings.backbone)
+        return model, settings
+
+
+def retarget(trained: SSD, class_names: Sequence[str], input_size: tuple[int, int] | None = None) -> SSD:
+    """Copy a model for other classes. Only the score heads start afresh, and not even they if it knows every class."""
+    old = trained.spec
+    spec = replace(old, class_names=tuple(class_names))
+    if input_size not in (None, old.input_size):
+        assert input_size is not None
+        scale = math.sqrt(math.prod(input_size) / math.prod(old.input_size))
+        shapes = tuple(tuple((width * scale, height * scale) for width, height in cell) for cell in old.priors.shapes)
+        spec = replace(spec, input_size=input_size, priors=replace(old.priors, shapes=shapes, steps=None))
+    model = SSD(spec)
+    state = trained.state_dict()
+    for name, fresh in model.score_heads.state_dict(prefix="score_heads.").items():
+        if set(class_names) <= set(old.class_names):
+            columns = [0, *(old.class_names.index(name) + 1 for name in class_names)]
+            state[name] = state[name].unflatten(0, (-1, old.columns))[:, columns].flatten(0, 1)
+        else:
+            state[name] = fresh
+    model.load_state_dict(state)
+    return model
+
+
+def _refuse_reshaping(asked: Settings, trained: SSD) -> None:
+    if asked.model not in (None, trained.spec.architecture):
+        raise UserError(f"--model is {asked.model}, but {asked.weights} holds {trained.spec.architecture}")
+    for name in asked.chosen().keys() & {"backbone", "priors", "aspect_ratios", "sources", "atrous"}:
+        raise UserError(f"{flag(name)} cannot be combined with --weights, which brings its own layers and priors")
