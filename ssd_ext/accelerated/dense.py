@@ -1,0 +1,95 @@
+"""RetinaNet and FCOS, which take the best candidates of each pyramid level and then run NMS over all levels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.models.detection import FCOS, RetinaNet
+
+import ssd_ext
+from ssd_ext.accelerated.detections import ImageShapes, clip, detect_with_gradient, source_rows, suppress
+from ssd_ext.accelerated.overlay import Overlay
+from ssd_ext.accelerated.settings import match_options, result_dtype, shared_anchors, variances
+from ssd_ext.results import Detections
+
+
+class AcceleratedRetinaNet(Overlay, RetinaNet):
+    stock_class = RetinaNet
+
+    @classmethod
+    def check_settings(cls, module: Any) -> None:
+        match_options(module.proposal_matcher)
+        variances(module.box_coder)
+
+    def compute_loss(
+        self, targets: list[dict[str, Tensor]], head_outputs: dict[str, Tensor], anchors: list[Tensor]
+    ) -> dict[str, Tensor]:
+        priors = shared_anchors(self.anchor_generator, anchors)
+        boxes = [target["boxes"] for target in targets]
+        matches = ssd_ext.match(priors, boxes, **match_options(self.proposal_matcher))
+        return self.head.compute_loss(targets, head_outputs, anchors, list(matches))
+
+    def postprocess_detections(
+        self, head_outputs: dict[str, list[Tensor]], anchors: list[list[Tensor]], image_shapes: ImageShapes
+    ) -> list[dict[str, Tensor]]:
+        logits, offsets = head_outputs["cls_logits"], head_outputs["bbox_regression"]
+        levels = [
+            detect_with_gradient(
+                logits[level],
+                offsets[level],
+                shared_anchors(self.anchor_generator, [per_image[level] for per_image in anchors]),
+                image_shapes,
+                activation="sigmoid",
+                variances=variances(self.box_coder),
+                **_selection_options(self),
+            )
+            for level in range(len(logits))
+        ]
+        return _merge_levels(self, levels, result_dtype(logits[0]))
+
+
+class AcceleratedFCOS(Overlay, FCOS):
+    """FCOS assigns anchors by their centres and has its own box coding, so only selection and NMS change."""
+
+    stock_class = FCOS
+
+    def postprocess_detections(
+        self, head_outputs: dict[str, list[Tensor]], anchors: list[list[Tensor]], image_shapes: ImageShapes
+    ) -> list[dict[str, Tensor]]:
+        dtype = result_dtype(head_outputs["cls_logits"][0])
+        levels = []
+        for level in range(len(anchors[0])):
+            logits, centredness, offsets = (
+                head_outputs[name][level].to(dtype) for name in ("cls_logits", "bbox_ctrness", "bbox_regression")
+            )
+            scores = (logits.sigmoid() * centredness.sigmoid()).sqrt()
+            boxes = self.box_coder.decode(offsets, torch.stack([per_image[level] for per_image in anchors]))
+            found = ssd_ext.multiclass_nms(boxes, scores, **_selection_options(self))
+            if scores.requires_grad or boxes.requires_grad:
+                rows = source_rows(found)
+                found = found._replace(boxes=boxes[rows], scores=scores[(*rows, found.labels)])
+            levels.append(found._replace(boxes=clip(found.boxes, image_shapes)))
+        return _merge_levels(self, levels, dtype)
+
+
+def _selection_options(model: Any) -> dict[str, Any]:
+    """No IoU exceeds 1, so with these options the NMS ops only threshold and take the best over all classes."""
+    return {
+        "score_threshold": model.score_thresh,
+        "top_k": None,
+        "iou_threshold": 1.0,
+        "max_detections": model.topk_candidates,
+    }
+
+
+def _merge_levels(model: Any, levels: list[Detections], dtype: torch.dtype) -> list[dict[str, Tensor]]:
+    detections = []
+    for boxes, scores, labels in zip(
+        torch.cat([level.boxes for level in levels], 1),
+        torch.cat([level.scores for level in levels], 1),
+        torch.cat([level.labels for level in levels], 1),
+        strict=True,
+    ):
+        boxes, scores, labels = suppress(boxes, scores, labels, labels >= 0, model.nms_thresh, model.detections_per_img)
+        detections.append({"boxes": boxes.to(dtype), "scores": scores.to(dtype), "labels": labels})
+    return detections
