@@ -20,3 +20,13 @@ def shared_data():
     if not os.environ.get("SSD_TEST_DATA"):
         pytest.skip("SSD_TEST_DATA is not set")
     return Path(os.environ["SSD_TEST_DATA"])
+
+
+@pytest.fixture
+def set_threads():
+    """``torch.set_num_threads``, undone after the test."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

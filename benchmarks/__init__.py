@@ -1,0 +1,1 @@
+"""Timings of the ops beside other libraries. Run them with ``pytest benchmarks``."""

@@ -1,0 +1,114 @@
+"""Batched PyTorch under ``torch.compile``, replayed as a CUDA graph on a GPU.
+
+Unlike the twins, these have fixed shapes and ignore ties and unusable boxes, which lets the compiler fuse more.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.peers import TOP_K, Contender, as_padded, with_backward
+from benchmarks.peers.with_torchvision import best_survivors
+from ssd_ext import reference
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()  # or the cells together would pass the limit on recompilations
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def warmed(run: Callable[[], Any], device: torch.device) -> Contender:
+    if device.type != "cuda":
+        run()
+        return Contender(run)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    with torch.cuda.graph(graph, stream=stream):
+        result = run()
+
+    def replay(keep_inputs_alive: Any = run) -> Any:
+        graph.replay()
+        return result
+
+    return Contender(replay)
+
+
+def contender(function: Callable[..., Any], *args: Any) -> Contender:
+    return warmed(partial(fused(function), *args), args[0].device)
+
+
+def overlaps(a: Tensor, b_columns: Tensor) -> Tensor:
+    """``[..., N, 4]`` and ``[4, M]`` give ``[..., N, M]``."""
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = a[..., None].unbind(-2), b_columns
+    inter = (ax2.minimum(bx2) - ax1.maximum(bx1)).relu() * (ay2.minimum(by2) - ay1.maximum(by1)).relu()
+    return inter / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - inter)
+
+
+def assign(prior_columns: Tensor, boxes: Tensor) -> Tensor:
+    iou = overlaps(boxes, prior_columns)
+    (best_iou, best_box), (box_iou, best_prior) = iou.max(1), iou.max(2)
+    claims = torch.where(box_iou > 0, torch.arange(boxes.shape[1], device=boxes.device), -1)
+    owners = torch.full_like(best_box, -1).scatter_reduce(1, best_prior, claims, "amax")
+    return torch.where(owners >= 0, owners, torch.where(best_iou >= 0.5, best_box, -1))
+
+
+def mine(loss: Tensor, matches: Tensor) -> Tensor:
+    loss = loss.masked_fill(matches != -1, -torch.inf)
+    quota = (3 * (matches >= 0).sum(1, keepdim=True)).clamp(max=loss.shape[1] - 1)
+    return loss > loss.sort(1, descending=True).values.gather(1, quota)
+
+
+def losses(
+    logits: Tensor, offsets: Tensor, priors: Tensor, prior_columns: Tensor, boxes: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    matches = assign(prior_columns, boxes)
+    positive, index = matches >= 0, matches.clamp(min=0)
+    target = labels.gather(1, index) * positive
+    entropy = F.cross_entropy(logits.float().flatten(0, 1), target.flatten(), reduction="none").view_as(target)
+    wanted = reference.encode(boxes.gather(1, index[..., None].expand(-1, -1, 4)), priors)
+    distance = F.smooth_l1_loss(offsets.float(), wanted, reduction="none").sum(2)
+    count = positive.sum().clamp(min=1)
+    return (entropy * (positive | mine(entropy.detach(), matches))).sum() / count, (distance * positive).sum() / count
+
+
+def candidates(logits: Tensor, offsets: Tensor, priors: Tensor, limits: Tensor) -> tuple[Tensor, ...]:
+    boxes = reference.decode(offsets, priors).clamp(min=0).minimum(limits)
+    return boxes, *logits.float().softmax(2)[..., 1:].transpose(1, 2).topk(TOP_K)
+
+
+def box_iou(a: Tensor, b: Tensor) -> Contender:
+    return contender(overlaps, a, b.T.contiguous())
+
+
+def match(priors: Tensor, boxes: Tensor) -> Contender:
+    return contender(assign, priors.T.contiguous(), as_padded(boxes))
+
+
+def encode(boxes: Tensor, priors: Tensor) -> Contender:
+    return contender(reference.encode, boxes, priors)
+
+
+def decode(offsets: Tensor, priors: Tensor) -> Contender:
+    return contender(reference.decode, offsets, priors)
+
+
+def mine_hard_negatives(loss: Tensor, matches: Tensor) -> Contender:
+    return contender(mine, loss, matches)
+
+
+def multibox_loss(logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, labels: Tensor) -> Contender:
+    targets = priors, priors.T.contiguous(), as_padded(boxes), as_padded(labels)
+    return warmed(with_backward(fused(losses), logits, offsets, *targets).run, logits.device)
+
+
+def detect(logits: Tensor, offsets: Tensor, priors: Tensor, image_size: tuple[int, int]) -> Contender:
+    """Exact NMS has no fixed shape, so torchvision does that part."""
+    front = contender(candidates, logits, offsets, priors, priors.new_tensor(image_size[::-1] * 2)).run
+    return Contender(lambda: [best_survivors(*image, first_label=1) for image in zip(*front(), strict=True)])

@@ -1,0 +1,186 @@
+"""Turn ``pytest benchmarks --benchmark-json=RUN.json`` into the tables of docs/performance.md and the README's chart.
+
+Later files add their rows to the first one's: a run on a GPU, or under another SSD_EXT_ISA.
+"""
+
+import argparse
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parents[1] / "docs"
+BEGIN, END = "<!-- benchmarks: begin -->", "<!-- benchmarks: end -->"
+NAMES = {
+    "twin": "plain PyTorch",
+    "compiled": "torch.compile",
+    "compiled_front": "torch.compile + torchvision",
+    "torchvision_offset": "torchvision (offsets)",
+    "torchvision_loop": "torchvision (loop)",
+    "dali": "DALI",
+    "openvino": "OpenVINO",
+    "powerboxes_rtree": "powerboxes (R-tree)",
+}
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    value, unit = next(
+        (seconds / scale, unit) for scale, unit in [(1e-6, "µs"), (1e-3, "ms"), (1, "s")] if seconds < 999.5 * scale
+    )
+    return f"{value:.3g} {unit}"
+
+
+def factor(ratio: float) -> str:
+    """Rounded down, so that a near miss never reads as a goal met."""
+    return f"{math.floor(ratio * 10) / 10:.1f}x" if ratio < 10 else f"{math.floor(ratio):,}x"
+
+
+@dataclass
+class Row:
+    group: str
+    info: dict[str, Any]
+    ours: float
+    floor: float | None
+    device_floor: float | None
+    peers: dict[str, float]
+
+    @property
+    def rival(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.peers[self.rival] / self.ours
+
+    @property
+    def peak(self) -> str:
+        peak = self.info["peak_bytes"]
+        return "-" if peak is None else "< 1 MB" if peak < 1e6 else f"{peak / 1e6:.0f} MB"
+
+    def as_line(self) -> str:
+        line = f"{self.group:40} {duration(self.ours):>8}  floor {duration(self.floor):>8}  {self.peak:>7}"
+        if not self.peers:
+            return line
+        peers = ", ".join(f"{name} {duration(time)}" for name, time in sorted(self.peers.items(), key=lambda p: p[1]))
+        goal = "" if self.ratio >= self.info["goal"] else f" (under {self.info['goal']}x)"
+        return f"{line} {factor(self.ratio):>7}{goal}  {peers}"
+
+    def as_columns(self) -> dict[str, str]:
+        columns = {"Op": f"`{self.info['op']}`", "Input": self.info["title"], "ssd_ext": duration(self.ours)}
+        if self.peers:
+            note = " †" if self.info["too_slow"] else ""
+            columns["Fastest peer"] = f"{duration(self.peers[self.rival])}, {NAMES.get(self.rival, self.rival)}{note}"
+            columns["Ratio"] = factor(self.ratio)
+        if self.info["device"] == "cuda":
+            columns["Device time"] = duration(self.info["device_seconds"])
+        if self.floor is not None:
+            columns["Memory floor"] = duration(self.device_floor or self.floor)
+        return columns | {"Peak memory": self.peak}
+
+
+def rows_of(benchmarks: list[dict[str, Any]]) -> list[Row]:
+    """One row for each cell in which ssd_ext ran. Times are medians."""
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for entry in benchmarks:
+        if "contender" in entry["extra_info"]:
+            groups[entry["group"]][entry["extra_info"]["contender"]] = entry
+    rows = []
+    for group, entries in groups.items():
+        if "ours" in entries:
+            times = {name: entry["stats"]["median"] for name, entry in entries.items()}
+            device_floor = entries["floor"]["extra_info"].get("device_seconds") if "floor" in entries else None
+            info = entries["ours"]["extra_info"]
+            rows.append(Row(group, info, times.pop("ours"), times.pop("floor", None), device_floor, times))
+    return rows
+
+
+def hardware(machine: dict[str, Any], device: str) -> str:
+    setup = machine["ssd_ext"]
+    isa = f", with ssd_ext held to {setup['isa']}" if setup["isa"] else ""
+    return setup["gpu"] if device == "cuda" else f"{setup['threads']} threads of an {machine['cpu']['brand_raw']}{isa}"
+
+
+def table(rows: list[Row]) -> str:
+    cells = [row.as_columns() for row in rows]
+    heads = list(max(cells, key=len))
+    rule = ["---" if head in ("Op", "Input", "Fastest peer") else "--:" for head in heads]
+    lines = [heads, rule, *([cell.get(head, "-") for head in heads] for cell in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def sections(run: dict[str, Any]) -> list[str]:
+    machine, parts = run["machine_info"], []
+    libraries = ", ".join(f"{name} {version}" for name, version in machine["ssd_ext"]["versions"].items())
+    tables: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows_of(run["benchmarks"]):
+        kind = "Scale" if row.info.get("scale") else "Hard cases" if row.info["hard"] else "Typical inputs"
+        tables[row.info["device"], kind].append(row)
+    for (device, kind), rows in tables.items():
+        parts += [f"### {kind}: {hardware(machine, device)}", table(rows)]
+        if left_out := sorted({NAMES.get(name, name) for row in rows for name in row.info.get("too_slow", ())}):
+            parts.append(f"† Without the peers whose quadratic work would take seconds here: {', '.join(left_out)}.")
+    return [*parts, f"Libraries: {libraries}."]
+
+
+def write_tables(page: Path, runs: list[dict[str, Any]]) -> None:
+    text = page.read_text(encoding="utf-8") if page.exists() else "# Performance\n"
+    if BEGIN not in text:
+        text += f"\n{BEGIN}\n{END}\n"
+    parts = [part for run in runs for part in sections(run)]
+    body = "\n\n".join(reversed(dict.fromkeys(reversed(parts))))  # runs with the same libraries name them once
+    page.write_text(f"{text[: text.index(BEGIN)]}{BEGIN}\n\n{body}\n\n{text[text.index(END) :]}", encoding="utf-8")
+
+
+def draw_chart(path: Path, run: dict[str, Any]) -> None:
+    """Each op's range over its typical inputs, so that the chart picks no favourites."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows_of(run["benchmarks"]) if row.peers and not row.info["hard"]]
+    device = rows[-1].info["device"]
+    by_op = defaultdict(list)
+    for row in rows:
+        if row.info["device"] == device:
+            by_op[row.info["op"]].append(row)
+
+    figure = Figure(figsize=(8.5, 1.2 + 0.32 * len(by_op)), layout="constrained")
+    axes = figure.subplots()
+    for place, cells in enumerate(by_op.values()):
+        ratios = [row.ratio for row in cells]
+        axes.barh(place, min(ratios) - 1, left=1, height=0.6, color="#1f6feb")
+        axes.barh(place, max(ratios) - min(ratios), left=min(ratios), height=0.6, color="#b6d4fe")
+        span = " to ".join(dict.fromkeys(factor(ratio) for ratio in (min(ratios), max(ratios))))
+        rivals = ", ".join(dict.fromkeys(NAMES.get(row.rival, row.rival).split(" (")[0] for row in cells))
+        label = f"{span}  {rivals}"
+        axes.annotate(label, (max(1, *ratios), place), xytext=(5, 0), textcoords="offset points", va="center", size=9)
+    axes.set_xscale("log")
+    ticks = [1, 2, 5, 10, 20, 50, 100, 200]
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.set_xticks([], minor=True)
+    axes.set_xlim(min(1, *(row.ratio for row in rows)), 4 * max(row.ratio for row in rows))
+    axes.set_yticks(range(len(by_op)), list(by_op), family="monospace")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title("Speed-up over the fastest peer, from the worst typical input to the best", loc="left", size=11)
+    axes.set_xlabel(hardware(run["machine_info"], device), size=9)
+    with rc_context({"svg.hashsalt": "ssd_ext"}):  # the same run gives the same file
+        figure.savefig(path, dpi=130, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN.json")
+    parser.add_argument("--page", type=Path, default=DOCS / "performance.md")
+    parser.add_argument("--chart", type=Path, default=DOCS / "speed.svg")
+    options = parser.parse_args()
+    runs = [json.loads(path.read_text(encoding="utf-8")) for path in options.runs]
+    write_tables(options.page, runs)
+    draw_chart(options.chart, runs[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.models.detection._utils import Matcher, SSDMatcher
+
+from benchmarks import workloads
+from ssd_ext import reference
+from tests.ops import by_the_book
+from tests.ops.cases import (
+    FORCES,
+    UNUSABLE_BOXES,
+    assert_same,
+    batch_sizes,
+    edge_sizes,
+    extents,
+    floats,
+    iou_thresholds,
+    lattice_boxes,
+    next_after,
+    seeds,
+)
+
+
+def spans(*pairs):
+    """Boxes of height 1, whose IoU is that of intervals."""
+    return floats([[left, 0, right, 1] for left, right in pairs])
+
+
+@st.composite
+def rules(draw):
+    low, high = sorted([draw(iou_thresholds), draw(iou_thresholds)])
+    return {
+        "threshold": high,
+        "ignore_threshold": draw(st.sampled_from([None, low])),
+        "force": draw(st.sampled_from(FORCES)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("force", "expected"),
+    [
+        ("none", [0, -2, -1, -1, -1]),
+        ("bipartite", [0, 1, 2, -1, -1]),  # box 1 loses prior 0 and takes its second choice
+        ("argmax", [1, -2, 2, -1, -1]),  # box 1 is later, so it takes prior 0
+        ("ties", [0, -2, 2, 2, -1]),  # box 2 overlaps priors 2 and 3 equally
+    ],
+)
+def test_worked_example(ops, force, expected):
+    priors = spans((0, 10), (0, 20), (30, 40), (40, 50), (60, 70))
+    boxes = spans((0, 9), (0, 4), (39, 41), (80, 90))  # the last overlaps nothing
+    assert ops.match(priors, [boxes], ignore_threshold=0.4, force=force).tolist() == [expected]
+
+
+def test_thresholds_are_inclusive_and_rounded_to_float32(ops):
+    def result(**options):
+        return ops.match(spans((0, 10)), [spans((0, 7))], force="none", **options).item()
+
+    assert result(threshold=0.7) == 0  # float32(0.7) is below the double
+    assert result(threshold=next_after(0.7, 1)) == -1
+    assert result(threshold=0.9, ignore_threshold=0.7) == -2
+    assert result(threshold=0.9, ignore_threshold=next_after(0.7, 1)) == -1
+
+
+@pytest.mark.parametrize("force", FORCES)
+def test_unusable_boxes_and_priors_never_match(ops, force):
+    priors = torch.cat([floats([[0, 0, 4, 4]]), UNUSABLE_BOXES])
+    boxes = [UNUSABLE_BOXES, torch.cat([UNUSABLE_BOXES, floats([[8, 8, 9, 9]])]), torch.zeros(0, 4)]
+    nothing = [-1] * 11
+    assert ops.match(priors, boxes, threshold=0, force=force).tolist() == [nothing, [10, *nothing[1:]], nothing]
+    assert ops.match(priors, boxes, ignore_threshold=0, force=force).tolist() == [nothing, [-2, *nothing[1:]], nothing]
+
+
+def test_bipartite_gives_each_copy_of_a_box_a_prior(ops):
+    priors = spans(*((0, 100 + i) for i in range(80)))
+    assert ops.match(priors, [spans((0, 10)).repeat(70, 1)]).tolist() == [[*range(70), *[-1] * 10]]
+    assert ops.match(priors[:5], [spans((0, 10)).repeat(70, 1)]).tolist() == [[*range(5)]]
+
+
+def test_agrees_with_torchvision(ops):
+    priors, boxes = workloads.ssd300_priors(), workloads.random_targets(2, (5, 20), 20).boxes
+    overlaps = [torchvision.ops.box_iou(image, priors) for image in boxes]
+    for matcher, options in [
+        (SSDMatcher(0.5), {"force": "argmax"}),
+        (
+            Matcher(0.7, 0.3, allow_low_quality_matches=True),
+            {"threshold": 0.7, "ignore_threshold": 0.3, "force": "ties"},
+        ),
+        (Matcher(0.5, 0.5), {"force": "none"}),
+    ]:
+        assert_same(ops.match(priors, boxes, **options), torch.stack([matcher(iou) for iou in overlaps]))
+
+
+@given(prior_count=edge_sizes(33), box_count=edge_sizes(9), extent=extents, options=rules(), seed=seeds)
+def test_follows_the_definition(ops, prior_count, box_count, extent, options, seed):
+    priors, boxes = lattice_boxes((prior_count,), seed, extent), lattice_boxes((box_count,), seed + 1, extent)
+    assert ops.match(priors, [boxes], **options).tolist() == [by_the_book.match(priors, boxes, **options)]
+
+
+@given(batch=batch_sizes, priors=edge_sizes(1025), boxes=edge_sizes(129), extent=extents, options=rules(), seed=seeds)
+def test_equals_twin_on_ties(kernels, batch, priors, boxes, extent, options, seed):
+    priors, boxes = lattice_boxes((priors,), seed, extent), lattice_boxes((batch, boxes), seed + 1, extent)
+    assert_same(kernels.match(priors, boxes, **options), reference.match(priors, boxes, **options))
+
+
+def ssd_scene(counts, sides, seed=0):
+    return workloads.ssd300_priors(), workloads.random_targets(2, counts, 1, sides, seed).boxes
+
+
+def split_scene(kind):
+    priors, boxes = workloads.BOX_KINDS[kind](2150, 0).split([2000, 150])
+    return priors, [boxes]
+
+
+SCENES = {
+    "few": lambda: ssd_scene((0, 8), (0.05, 1)),
+    "tiny": lambda: ssd_scene((30, 60), (0.002, 0.05)),  # inside many priors at once, so IoUs tie up to rounding
+    "shuffled": lambda: (
+        workloads.ssd300_priors()[torch.randperm(8732, generator=workloads.seeded(0))],
+        ssd_scene((10, 20), (0.02, 1))[1],
+    ),
+    "far_from_origin": lambda: (
+        workloads.small_priors() * 300 - 1e6,
+        [b * 300 - 1e6 for b in ssd_scene((9, 40), (0.02, 1))[1]],
+    ),
+    "more_boxes_than_priors": lambda: (workloads.small_priors()[-300:], ssd_scene((1100, 1100), (0.05, 1))[1][:1]),
+    **{kind: lambda kind=kind: split_scene(kind) for kind in ("clustered", "scattered", "mixed")},
+}
+
+
+@pytest.mark.parametrize("force", FORCES)
+@pytest.mark.parametrize("scene", SCENES)
+def test_equals_twin_on_large_scenes(kernels, scene, force):
+    priors, boxes = SCENES[scene]()
+    for options in [{}, {"threshold": 0.7, "ignore_threshold": 0.1}]:
+        assert_same(
+            kernels.match(priors, boxes, force=force, **options), reference.match(priors, boxes, force=force, **options)
+        )
+
+
+def test_thresholds_taken_from_real_overlaps(kernels):
+    """``inter >= t * union`` in place of the division would fail here."""
+    priors, boxes = workloads.small_priors(), workloads.random_targets(1, (10, 10), 1).boxes
+    best = reference.box_iou(boxes[0], priors).amax(0)
+    for overlap in best[best > 0.2][::5].tolist():
+        for threshold in (overlap, next_after(overlap, 1)):
+            assert_same(kernels.match(priors, boxes, threshold=threshold, force="none")[0] >= 0, best >= threshold)
+
+
+def test_lists_tuples_and_padding_agree(ops):
+    priors, targets = workloads.small_priors(), workloads.random_targets(9, (0, 3), 1)
+    expected = ops.match(priors, targets.padded()[0])
+    assert_same(ops.match(priors, targets.boxes), expected)
+    assert_same(ops.match(priors, tuple(targets.boxes)), expected)
+    assert_same(ops.match(priors, []), expected[:0])
+
+
+def test_priors_changed_in_place_are_seen(kernels):
+    priors, boxes = workloads.small_priors(), workloads.random_targets(1, (5, 5), 1).boxes
+    kernels.match(priors, boxes)
+    priors.numpy()[:] *= 0.5  # behind torch's version counter
+    assert_same(kernels.match(priors, boxes), reference.match(priors, boxes))
