@@ -1,9 +1,10 @@
 """A data set in memory, whatever format it was read from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +70,34 @@ class Dataset:
         """The samples of a split, of several joined as ``train+val``, or of ``all``. No image comes twice."""
         parts = resolve_split(name, list(self.splits), self.path)
         return list({sample.image: sample for part in parts for sample in self.splits[part]}.values())
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.severity == "error"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``ssd check --json`` prints. Difficult objects count as boxes, and crowd regions do not."""
+        counts = {name: self.box_counts(name) for name in self.splits}
+        return {
+            "format": self.format,
+            "splits": {name: {"images": len(own), "boxes": sum(counts[name])} for name, own in self.splits.items()},
+            "classes": self.class_names,
+            "class_boxes": {name: dict(zip(self.class_names, own, strict=True)) for name, own in counts.items()},
+            "problems": [asdict(problem) for problem in self.problems],
+        }
+
+    def box_counts(self, split: str) -> list[int]:
+        """How many boxes of each class a split has."""
+        labels = np.concatenate([sample.labels[~sample.crowd] for sample in self.splits[split]])
+        return np.bincount(labels, minlength=len(self.class_names) + 1)[1:].tolist()
+
+
+def print_problems(problems: Sequence[Problem], limit: int = 20) -> None:
+    """Name the first problems on stderr, for commands that go on in spite of them."""
+    for problem in problems[:limit]:
+        print(f"{problem.severity}: {problem}", file=sys.stderr)
+    if len(problems) > limit:
+        print(f"`ssd check` lists {len(problems) - limit} more", file=sys.stderr)
 
 
 def resolve_split(name: str, available: list[str], path: Path) -> list[str]:
