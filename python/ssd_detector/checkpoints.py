@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +93,7 @@ def _download_coco() -> Any:
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # torch.hub announces downloads among our results
             return weights.get_state_dict(progress=True, check_hash=True, weights_only=True)
-    except (OSError, HTTPException, RuntimeError) as error:
+    except Exception as error:  # from the connection, the checksum or the cached file
         cached = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
         if cached.exists():
             raise UserError(f"{cached} is damaged; delete it to download the COCO weights again") from error

@@ -54,7 +54,7 @@ class AcceleratedSSD(Overlay, SSD):
             [target["boxes"] for target in targets],
             [target["labels"] for target in targets],
             matches=matches.clamp(min=-1),  # torchvision's SSD mines ignored anchors too
-            ratio=self.neg_to_pos_ratio,
+            ratio=self.neg_to_pos_ratio * (1 - 1e-12),  # 0.4 / 0.6 x 3 positives must round up to 2, not 3
             variances=variances(self.box_coder),
         )
         return {"bbox_regression": loss.localization, "classification": loss.classification}

@@ -1,0 +1,44 @@
+"""The recipes of docs/integration.md, and the code that they replace."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torchvision import ops
+
+DOCUMENT = Path(__file__).parents[2] / "docs" / "integration.md"
+
+
+def recipe(heading):
+    """Run the first Python block under a heading, and give what it defines."""
+    section = re.split(rf"^#+ {re.escape(heading)}$", DOCUMENT.read_text(encoding="utf-8"), flags=re.MULTILINE)[1]
+    names = {}
+    exec(section.split("```python\n")[1].split("```")[0], names)
+    return SimpleNamespace(**names)
+
+
+def yolo_output(batch, classes=80, points=8400, objects=10):
+    """``[B, 4 + C, P]`` like a trained network's: ten confident points an object, more faint ones, and noise."""
+    generator = torch.Generator().manual_seed(0)
+    output = torch.rand(batch, points, 4 + classes, generator=generator)
+    output[..., :4] = output[..., :4] * torch.tensor([640, 640, 200, 200]) + 10
+    output[..., 4:] *= 5e-4
+    for image in output:
+        for rows in torch.randperm(points, generator=generator)[: 100 * objects].split(100):
+            image[rows, :4] = image[rows[0], :4] + 5 * torch.rand(100, 4, generator=generator)
+            label = torch.randint(classes, (), generator=generator)
+            image[rows, 4 + label] = torch.rand(100, generator=generator) ** 13
+    return output.mT.contiguous()
+
+
+def yolo_loop(output, score_threshold=0.25, iou_threshold=0.45):
+    """The usual post-processing: per image, threshold the best class, shift classes apart and call torchvision."""
+    detections = []
+    for image, candidates in zip(output.mT, output[:, 4:].amax(1) > score_threshold, strict=True):
+        rows = image[candidates]
+        boxes = ops.box_convert(rows[:, :4], "cxcywh", "xyxy")
+        scores, labels = rows[:, 4:].max(1)
+        kept = ops.nms(boxes + labels[:, None] * 1024, scores, iou_threshold)[:300]
+        detections.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
+    return detections
