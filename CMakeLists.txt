@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.24)
+project(ssd_ext LANGUAGES CXX)
+
+set(SSD_EXT_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if a toolkit is found), ON or OFF")
+option(SSD_EXT_CUDA_SHIM "For tests: compile the CUDA kernels for the CPU" OFF)
+option(SSD_EXT_SANITIZE "For tests: build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "ssd_ext needs GCC or Clang, and found ${CMAKE_CXX_COMPILER_ID}. On Windows, use WSL.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+
+# Fused multiply-add would change IoU's last bit from one instruction set to the next.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")
+if(SSD_EXT_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O1;-g1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# NO_EXTRAS: link-time optimisation would mix the instruction sets.
+pybind11_add_module(_ssd_ext NO_EXTRAS csrc/bindings.cpp)
+target_compile_definitions(_ssd_ext PRIVATE SSD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+                                            SSD_WITH_OPENMP=$<BOOL:${OpenMP_CXX_FOUND}>)
+
+# Compiles the CPU kernels into the namespace `name`, with the compiler flags that follow it.
+function(add_instruction_set name)
+  add_library(ssd_${name} STATIC csrc/box_coding.cpp csrc/box_iou.cpp csrc/detect.cpp csrc/match.cpp
+              csrc/mine_hard_negatives.cpp csrc/multibox_loss.cpp csrc/nms.cpp csrc/cpu/kernels.cpp csrc/cpu/matrix.cpp
+              csrc/cpu/sort.cpp csrc/cpu/suppress.cpp)
+  set_target_properties(ssd_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(ssd_${name} PRIVATE csrc)
+  target_compile_definitions(ssd_${name} PRIVATE SSD_ISA=${name})
+  # GCC 12 takes its own AVX-512 intrinsics for reads of uninitialised memory.
+  target_compile_options(ssd_${name} PRIVATE -Wno-psabi "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>"
+                                             ${ARGN})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(ssd_${name} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+  target_link_libraries(_ssd_ext PRIVATE ssd_${name})
+endfunction()
+
+if(SSD_EXT_CUDA_SHIM)
+  include(tests/cuda_shim/shim.cmake)
+elseif(EXISTS ${CMAKE_SOURCE_DIR}/csrc/cuda.cmake)
+  include(csrc/cuda.cmake)
+endif()
+if(TARGET ssd_cuda)
+  target_link_libraries(_ssd_ext PRIVATE ssd_cuda)
+endif()
+
+# Narrowest first: of the standard library's inline functions the linker keeps the first copy, which must run anywhere.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mbmi -mbmi2)
+  add_instruction_set(baseline -msse4.2)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+  target_compile_definitions(_ssd_ext PRIVATE SSD_WITH_X86)
+else()
+  add_instruction_set(baseline)
+endif()
+
+# Beside the package, not inside it, so that Python started in the checkout finds it too.
+install(TARGETS _ssd_ext LIBRARY DESTINATION .)
