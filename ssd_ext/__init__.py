@@ -1,0 +1,33 @@
+"""Exact, fast detection ops for PyTorch: prior matching, box coding, the multibox loss and NMS.
+
+Boxes and priors are ``x1, y1, x2, y2`` in any one unit. B counts images, P priors, G ground-truth boxes, C score
+columns and K detections.
+"""
+
+from ssd_ext import reference
+from ssd_ext.accelerated import accelerate
+from ssd_ext.box_coding import decode, encode
+from ssd_ext.detection import detect, multiclass_nms
+from ssd_ext.loss import multibox_loss
+from ssd_ext.matching import match
+from ssd_ext.mining import mine_hard_negatives
+from ssd_ext.overlap import box_iou
+from ssd_ext.results import Detections, MultiboxLoss
+from ssd_ext.suppression import batched_nms, nms
+
+__all__ = [
+    "Detections",
+    "MultiboxLoss",
+    "accelerate",
+    "batched_nms",
+    "box_iou",
+    "decode",
+    "detect",
+    "encode",
+    "match",
+    "mine_hard_negatives",
+    "multibox_loss",
+    "multiclass_nms",
+    "nms",
+    "reference",
+]
