@@ -24,6 +24,7 @@ class Sample:
         labels: ``[N]``, from 1. Label k is ``Dataset.class_names[k - 1]``.
         difficult: ``[N]``. Real objects that scoring neither demands nor penalises.
         crowd: ``[N]``. Regions that hold many objects; they are no target to train on.
+        exact_boxes: ``boxes`` before rounding to float32, which can tip an IoU that lies on a threshold.
         areas: ``[N]`` in square pixels, for COCO's size ranges. ``None`` stands for the boxes' own areas.
         image_id: the id in a COCO file.
         category_ids: that file's id for each class name.
@@ -36,6 +37,7 @@ class Sample:
     labels: NDArray[np.int64]
     difficult: NDArray[np.bool_]
     crowd: NDArray[np.bool_]
+    exact_boxes: NDArray[np.float64] | None = None
     areas: NDArray[np.float64] | None = None
     image_id: int | str | None = None
     category_ids: Mapping[str, int | str] | None = None

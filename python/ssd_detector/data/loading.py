@@ -156,7 +156,8 @@ def _sample(entry: Entry, inspected: Inspected, labels: dict[str, int]) -> Sampl
         labels=np.array([labels[name] for name in inspected.names], dtype=np.int64),
         difficult=rows[:, 4].astype(bool),
         crowd=rows[:, 5].astype(bool),
-        areas=rows[:, 6].copy(),
+        exact_boxes=rows[:, :4],
+        areas=rows[:, 6],
         image_id=entry.image_id,
         category_ids=entry.category_ids,
     )

@@ -29,9 +29,10 @@ class Objects:
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Objects":
+        boxes = [sample.boxes if sample.exact_boxes is None else sample.exact_boxes for sample in samples]
         return cls(
             images=_image_of_each([len(sample.labels) for sample in samples]),
-            boxes=_join([sample.boxes for sample in samples], np.float64).reshape(-1, 4),
+            boxes=_join(boxes, np.float64).reshape(-1, 4),
             labels=_join([sample.labels for sample in samples], np.int64),
             difficult=_join([sample.difficult for sample in samples], np.bool_),
             crowd=_join([sample.crowd for sample in samples], np.bool_),
