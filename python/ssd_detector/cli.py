@@ -18,7 +18,7 @@ COMMANDS = {
     "priors": "show how a model's priors cover a data set, and fit them",
     "export": "write a detector as one ONNX file",
 }
-_EXTRA = ("faster_coco_eval", "huggingface_hub", "matplotlib", "PIL", "rich", "safetensors", "tyro", "yaml")
+_EXTRA = ("huggingface_hub", "matplotlib", "PIL", "rich", "safetensors", "tyro", "yaml")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

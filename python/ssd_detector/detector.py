@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import ssd_ext
+from ssd_detector.data.images import upright_rgb
 from ssd_detector.errors import UserError
 from ssd_detector.hardware import Precision, autocast, choose_device, choose_dtype
 from ssd_detector.models.network import SSD
@@ -69,7 +70,7 @@ class Detector:
         self._graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, Tensor, ssd_ext.Detections]] = {}
 
     def __call__(self, pictures: Sequence[Picture]) -> list[dict[str, Tensor]]:
-        """Detect in one batch of upright RGB pictures; see :meth:`preprocess` and :meth:`run`."""
+        """Detect in one batch of pictures; see :meth:`preprocess` and :meth:`run`."""
         prepared = [self.preprocess(picture) for picture in pictures]
         return self.run([pixels for pixels, _ in prepared], [size for _, size in prepared])
 
@@ -77,7 +78,7 @@ class Detector:
         """Stretch a picture to the input size. Safe to call from several threads.
 
         Args:
-            picture: a PIL image, an ``[H, W, 3]`` array or a ``[3, H, W]`` tensor; uint8, or floating in 0-1.
+            picture: a PIL image, or RGB as an ``[H, W, 3]`` array or ``[3, H, W]`` tensor; uint8, or floating in 0-1.
 
         Returns:
             ``[3, h, w]`` pixels in 0-255, and the picture's own height and width.
@@ -127,9 +128,7 @@ class Detector:
 def as_pixels(picture: Picture) -> Tensor:
     """Give ``[3, H, W]`` RGB in 0-255: uint8, or float32 if the picture was floating."""
     if isinstance(picture, Image.Image):
-        pixels = torch.from_numpy(np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))).permute(
-            2, 0, 1
-        )
+        pixels = torch.from_numpy(np.array(upright_rgb(picture))).permute(2, 0, 1)
     elif isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.shape[2] == 3:
         pixels = torch.from_numpy(picture.copy()).permute(2, 0, 1)
     elif isinstance(picture, Tensor) and picture.ndim == 3 and picture.shape[0] == 3:
@@ -139,7 +138,11 @@ def as_pixels(picture: Picture) -> Tensor:
         raise UserError(f"a picture is a PIL image, an [H, W, 3] array or a [3, H, W] tensor, got {got}")
     if not pixels.numel() or not (pixels.is_floating_point() or pixels.dtype == torch.uint8):
         raise UserError(f"a picture needs uint8 or floating pixels, got {pixels.dtype} {list(pixels.shape)}")
-    return pixels.float() * 255 if pixels.is_floating_point() else pixels
+    if not pixels.is_floating_point():
+        return pixels
+    if (peak := float(pixels.max())) > 2:  # leaves room for the overshoot of bicubic resampling
+        raise UserError(f"a picture of floating pixels must be in 0-1, got values up to {peak:g}")
+    return pixels.float() * 255
 
 
 def stretch(pixels: Tensor, size: tuple[int, int], *, antialias: bool) -> Tensor:

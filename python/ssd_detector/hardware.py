@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -13,6 +14,7 @@ from ssd_detector.errors import UserError
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_reusing = threading.Lock()  # held by the outermost `reusing_memory`
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -44,7 +46,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Have glibc keep freed activations. Faulting their pages in again takes a third of a CPU training step."""
-    if platform.libc_ver()[0] != "glibc":
+    if platform.libc_ver()[0] != "glibc" or not _reusing.acquire(blocking=False):
         yield
         return
     libc = ctypes.CDLL(None)
@@ -55,3 +57,4 @@ def reusing_memory() -> Iterator[None]:
     finally:  # where glibc's own adaptation ends up, which cannot be switched on again
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        _reusing.release()

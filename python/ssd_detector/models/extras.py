@@ -4,15 +4,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class _ShrinkingConv(nn.Conv2d):
-    """Pads a map that is smaller than the kernel, so that the paper's unpadded layers take any input size."""
+class SmallMapConv(nn.Conv2d):
+    """A convolution that also takes maps smaller than its kernel, which it pads itself.
+
+    The paper's unpadded layers would refuse such a map, and for padded ones oneDNN leaves part of the bfloat16
+    weight gradient unwritten.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
-        reach = self.kernel_size[0] - 2 * int(self.padding[0])
-        rows, columns = (max(reach - side, 0) for side in features.shape[2:])
-        if rows or columns:
-            features = functional.pad(features, (columns // 2, (columns + 1) // 2, rows // 2, (rows + 1) // 2))
-        return super().forward(features)
+        kernel = self.kernel_size[0]
+        if min(features.shape[2:]) >= kernel:
+            return super().forward(features)
+        rows, columns = (max(kernel - side, 2 * int(self.padding[0])) for side in features.shape[2:])
+        padded = functional.pad(features, (columns // 2, (columns + 1) // 2, rows // 2, (rows + 1) // 2))
+        return functional.conv2d(padded, self.weight, self.bias, self.stride)
 
 
 def extra_stage(inputs: int, outputs: int, *, kernel: int = 3, stride: int = 2, padding: int = 1) -> nn.Sequential:
@@ -20,7 +25,7 @@ def extra_stage(inputs: int, outputs: int, *, kernel: int = 3, stride: int = 2, 
     return nn.Sequential(
         xavier(nn.Conv2d(inputs, outputs // 2, 1)),
         nn.ReLU(inplace=True),
-        xavier(_ShrinkingConv(outputs // 2, outputs, kernel, stride, padding)),
+        xavier(SmallMapConv(outputs // 2, outputs, kernel, stride, padding)),
         nn.ReLU(inplace=True),
     )
 

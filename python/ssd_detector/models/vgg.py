@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ssd_detector.models.extras import extra_stage
+from ssd_detector.models.extras import SmallMapConv, extra_stage
 from ssd_detector.models.spec import ModelSpec
 
 _BLOCKS = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # channels and convolutions
@@ -47,7 +47,7 @@ def build_stages(spec: ModelSpec) -> list[nn.Sequential]:
         extras = [extra_stage(1024, 512), extra_stage(512, 256)]
     else:
         stages.append(OrderedDict(pool5=nn.MaxPool2d(2, ceil_mode=True)))
-        add("fc6", nn.Conv2d(512, 4096, 7, padding=3))
+        add("fc6", SmallMapConv(512, 4096, 7, padding=3))
         add("fc7", nn.Conv2d(4096, 4096, 1))
         extras = [extra_stage(4096, 256)]
     if spec.architecture == "ssd300":

@@ -70,6 +70,7 @@ def train(data: str | Path, out: str | Path, *, resume: bool = False, overwrite:
         UserError: for faulty data or settings, an existing run, or a loss that is not finite.
     """
     asked = Settings(**{name: str(v) if isinstance(v, Path) else as_tuples(v) for name, v in settings.items()})
+    asked.check()
     folder = RunFolder(out)
     with join_team(asked.device) as team:
         plan = team.from_leader(lambda: _prepare(data, folder, asked, team, resume=resume, overwrite=overwrite))
@@ -184,7 +185,7 @@ def _stop_unless_finite(tensors: list[torch.Tensor], epoch: int, team: Team) -> 
 def _validate(model: SSD, samples: Sequence[Sample], team: Team) -> Scores:
     """Each process detects in its own share of the images, with the leader's statistics, which are the ones saved."""
     team.copy_from_leader(model.buffers())
-    shares = team.gather(detect_samples(Detector(model, device=team.device), samples[team.rank :: team.size]))
+    shares = team.gather(list(detect_samples(Detector(model, device=team.device), samples[team.rank :: team.size])))
     detections = [shares[index % team.size][index // team.size] for index in range(len(samples))]
     return score_detections(samples, detections, model.spec.class_names)
 

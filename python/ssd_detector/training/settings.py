@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from ssd_detector.errors import UserError
 from ssd_detector.models.spec import Architecture
@@ -69,11 +69,22 @@ class Settings:
     workers: int | None = None
     """Loader processes for each training process. 0 loads between steps."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Refuse values that no run can use."""
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise UserError(f"{flag(name)} must be at least {least}, got {value}")
+        for field in fields(self):  # the command line checks these itself; Python callers need it done here
+            choices = [
+                choice
+                for part in (field.type, *get_args(field.type))
+                if get_origin(part) is Literal
+                for choice in get_args(part)
+            ]
+            value = getattr(self, field.name)
+            if choices and value not in (*choices, field.default):
+                raise UserError(f"{flag(field.name)} must be one of {', '.join(choices)}, got {value!r}")
         if self.freeze is not None and self.freeze > 4:
             raise UserError(f"--freeze must be 0 to 4, got {self.freeze}")
         if self.input_size is not None and len(self.input_size) not in (1, 2):

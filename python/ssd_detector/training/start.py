@@ -9,6 +9,7 @@ import torch
 
 from ssd_detector.data import Sample
 from ssd_detector.errors import UserError
+from ssd_detector.metrics.classes import match_classes
 from ssd_detector.models.fitting import fit_priors
 from ssd_detector.models.network import SSD
 from ssd_detector.models.pretrained import load_backbone
@@ -60,12 +61,10 @@ def retarget(trained: SSD, class_names: Sequence[str], input_size: tuple[int, in
         spec = replace(spec, input_size=input_size, priors=replace(old.priors, shapes=shapes, steps=None))
     model = SSD(spec)
     state = trained.state_dict()
+    known = match_classes(class_names, old.class_names)
     for name, fresh in model.score_heads.state_dict(prefix="score_heads.").items():
-        if set(class_names) <= set(old.class_names):
-            columns = [0, *(old.class_names.index(name) + 1 for name in class_names)]
-            state[name] = state[name].unflatten(0, (-1, old.columns))[:, columns].flatten(0, 1)
-        else:
-            state[name] = fresh
+        kept = state[name].unflatten(0, (-1, old.columns))[:, known.tolist()].flatten(0, 1)
+        state[name] = kept if known[1:].all() else fresh
     model.load_state_dict(state)
     return model
 

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+
+from ssd_detector.augment import Augmentation
+from ssd_detector.models.spec import Preprocessing, standard_spec
+
+SPEC = standard_spec("mobilenet", ["a"], input_size=(96, 128))
+BOX = np.array([[0.1, 0.3, 0.45, 0.8]])
+CANVAS = torch.tensor(Preprocessing().mean).round().view(3, 1, 1)
+
+
+def red_box_on_green():
+    pixels = torch.zeros(3, 200, 300, dtype=torch.uint8)
+    pixels[1] = 200
+    pixels[:, 60:160, 30:135] = torch.tensor([200, 0, 0]).view(3, 1, 1)
+    return pixels
+
+
+def examples(style, zoom_out, boxes=BOX, count=200):
+    augment, pixels = Augmentation(SPEC, style, zoom_out), red_box_on_green()
+    return [augment(pixels, boxes, np.random.default_rng(seed)) for seed in range(count)]
+
+
+@pytest.mark.parametrize("style", ["none", "mirror", "mild", "paper"])
+def test_boxes_stay_on_their_objects(style):
+    kept = [(view, boxes[0]) for view, boxes, _ in examples(style, 3) if len(boxes)]
+    assert len(kept) > 150
+    for view, box in kept:
+        assert (view.shape, view.dtype) == ((3, 96, 128), torch.uint8)
+        rows, columns = np.nonzero((view[0].int() - view[1] > 20).numpy())
+        np.testing.assert_allclose([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], box, atol=1.6)
+
+
+def test_none_only_stretches_and_mirror_flips_about_half():
+    np.testing.assert_allclose(examples("none", 1, count=1)[0][1], BOX * (128, 96, 128, 96), rtol=1e-6)
+    assert 75 < sum(boxes[0, 0] > 64 for _, boxes, _ in examples("mirror", 1)) < 125
+
+
+@pytest.mark.parametrize("style", ["mild", "paper"])
+def test_canvas_shows_only_when_zooming_out(style):
+    with_canvas = [
+        sum(bool((view == CANVAS).all(dim=0).any()) for view, _, _ in examples(style, zoom)) for zoom in (1, 4)
+    ]
+    assert with_canvas[0] == 0
+    assert 60 < with_canvas[1] < 190
+
+
+def test_paper_crops_keep_an_object_and_say_which():
+    boxes = np.array([[0.0, 0.0, 0.1, 0.1], [0.5, 0.5, 0.9, 0.9]])
+    results = examples("paper", 4, boxes)
+    assert all(kept.any() for _, _, kept in results)
+    assert not all(kept.all() for _, _, kept in results)
+    assert all(len(moved) == kept.sum() for _, moved, kept in results)
+
+
+def test_background_and_one_pixel_pictures():
+    augment = Augmentation(SPEC)
+    for seed in range(50):
+        view, boxes, _ = augment(torch.zeros(3, 1, 1, dtype=torch.uint8), np.empty((0, 4)), np.random.default_rng(seed))
+        assert boxes.shape == (0, 4)
+        assert not (view == CANVAS).all()
+
+
+def test_colour_changes_leave_grey_grey_and_the_source_alone():
+    grey = torch.full((3, 96, 128), 100, dtype=torch.uint8)
+    views = [Augmentation(SPEC, "paper", 1)(grey, BOX, np.random.default_rng(seed))[0] for seed in range(100)]
+    levels = [view.unique().item() for view in views]
+    assert 34 <= min(levels) < 70
+    assert 140 < max(levels) <= 198
+    assert (grey == 100).all()

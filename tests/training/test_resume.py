@@ -1,0 +1,73 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from ssd_detector import UserError, train
+from ssd_detector.training.learner import Learner
+from ssd_detector.weights import load_weights
+from tests.training.tiny import TINY, as_arguments, assert_same_weights
+
+
+@pytest.mark.parametrize("failing_write", [1, 2, 4, 9, 10, 13])
+def test_resuming_after_a_full_disk_gives_the_unbroken_run(failing_write, finished, scenes, tmp_path, monkeypatch):
+    writes = iter(range(1, 100))
+
+    def fsync(descriptor):
+        if next(writes) == failing_write:
+            os.ftruncate(descriptor, 10)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space"):
+        train(scenes, tmp_path, **TINY)
+    assert not list(tmp_path.glob(".*"))
+    run = train(scenes, tmp_path, resume=True, **TINY)
+    assert_same_weights(run.last, finished.last)
+    assert_same_weights(run.best, finished.best)
+    assert [row["classification_loss"] for row in run.history] == [
+        row["classification_loss"] for row in finished.history
+    ]
+
+
+@pytest.mark.slow
+def test_resuming_after_a_kill_gives_the_unbroken_run(finished, scenes, tmp_path):
+    command = [sys.executable, "-m", "ssd_detector", "train", scenes, "--out", tmp_path, *as_arguments(TINY)]
+    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}) as process:
+        while process.poll() is None and not (tmp_path / "metrics.csv").exists():
+            time.sleep(0.01)
+        while process.poll() is None and (tmp_path / "metrics.csv").read_text().count("\n") < 3:
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode != 0
+    assert_same_weights(train(scenes, tmp_path, resume=True, workers=1).last, finished.last)
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_good_weights(finished, scenes, tmp_path, monkeypatch):
+    rate = Learner.rate
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "rate", lambda self, step: float("inf") if step == 4 else rate(self, step))
+        with pytest.raises(UserError, match="not finite in epoch 2"):
+            train(scenes, tmp_path, **TINY)
+    assert all(weight.isfinite().all() for weight in load_weights(tmp_path / "last.safetensors").parameters())
+    assert_same_weights(train(scenes, tmp_path, resume=True).last, finished.last)
+
+
+def test_a_finished_run_can_be_lengthened_but_not_altered(finished, scenes, tmp_path):
+    folder = shutil.copytree(finished.folder, tmp_path / "run")
+    assert_same_weights(train(scenes, folder, resume=True).last, finished.last)
+    for change, message in [({"batch_size": 2}, "--batch-size 2"), ({"epochs": 2}, "already finished 3")]:
+        with pytest.raises(UserError, match=message):
+            train(scenes, folder, resume=True, **change)
+    assert len(train(scenes, folder, resume=True, epochs=4).history) == 4
+
+
+def test_resuming_never_replaces_weights_whose_state_is_gone(finished, scenes, tmp_path):
+    folder = shutil.copytree(finished.folder, tmp_path / "run", ignore=shutil.ignore_patterns("state*"))
+    with pytest.raises(UserError, match=r"without .*state"):
+        train(scenes, folder, resume=True)
