@@ -1,6 +1,7 @@
 """Calling the ops on a device, comparing their results, and drawing awkward inputs."""
 
 import math
+import os
 
 import torch
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.workloads import seeded
 
 NAN, INF = math.nan, math.inf
-SHIMMED = False
+SHIMMED = os.environ.get("SSD_EXT_ISA") == "cuda-shim"
 FLOAT_TYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 FORCES = ["bipartite", "argmax", "ties", "none"]
 UNUSABLE_BOXES = torch.tensor(

@@ -1,0 +1,113 @@
+// Steps that a whole warp or block takes together. Every thread of it must make the call.
+// Reductions combine in a fixed order, so floating-point sums repeat bit for bit.
+#pragma once
+
+#include <cstring>
+
+#include "grid.h"
+
+namespace ssd::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+struct Sum {
+  template <class T>
+  SSD_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Greatest {
+  template <class T>
+  SSD_DEVICE T operator()(T a, T b) const {
+    return greater(a, b);
+  }
+};
+
+struct Least {
+  template <class T>
+  SSD_DEVICE T operator()(T a, T b) const {
+    return lesser(a, b);
+  }
+};
+
+SSD_DEVICE unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+
+// The value that another lane holds, of any type made of 32-bit words.
+template <class T>
+SSD_DEVICE T from_lane(T value, int lane) {
+  unsigned words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (unsigned& word : words) word = __shfl_sync(kAllLanes, word, lane);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+// Combines the values of each aligned group of `lanes` lanes, a power of two. All of them get the result.
+template <class T, class Combine>
+SSD_DEVICE T warp_reduce(T value, Combine combine, int lanes = kWarp) {
+  for (int step = lanes / 2; step > 0; step /= 2) value = combine(value, from_lane(value, lane_index() ^ step));
+  return value;
+}
+
+template <class T>
+struct WarpTotals {
+  T of[kMaxThreads / kWarp];
+};
+
+template <class T>
+SSD_DEVICE T block_sum(T value) {
+  auto& totals = shared<WarpTotals<T>>();
+  value = warp_reduce(value, Sum{});
+  if (lane_index() == 0) totals.of[warp_index()] = value;
+  __syncthreads();
+  value = lane_index() < warp_count() ? totals.of[lane_index()] : T{};
+  __syncthreads();
+  return warp_reduce(value, Sum{});
+}
+
+SSD_DEVICE unsigned warp_running_sum(unsigned value) {
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const unsigned earlier = from_lane(value, (lane_index() - step) & (kWarp - 1));
+    if (lane_index() >= step) value += earlier;
+  }
+  return value;
+}
+
+struct Scan {
+  unsigned before;  // the sum over threads of lower index
+  unsigned total;
+};
+
+SSD_DEVICE Scan block_scan(unsigned value) {
+  auto& totals = shared<WarpTotals<unsigned>>();
+  const unsigned in_warp = warp_running_sum(value);
+  if (lane_index() == kWarp - 1) totals.of[warp_index()] = in_warp;
+  __syncthreads();
+  const unsigned of_warp = lane_index() < warp_count() ? totals.of[lane_index()] : 0;
+  __syncthreads();
+  const unsigned running = warp_running_sum(of_warp);
+  return {from_lane(running - of_warp, warp_index()) + in_warp - value, from_lane(running, kWarp - 1)};
+}
+
+struct Tally {
+  unsigned count;
+};
+
+// Runs `produce(next_slot)`, in which any thread may call `next_slot()` for the numbers 0, 1, 2... in no set order.
+// Returns how many were given out. What was written meanwhile is then visible to the whole block.
+template <class Produce>
+SSD_DEVICE unsigned block_append(Produce produce) {
+  auto& tally = shared<Tally>();
+  if (thread_index() == 0) tally.count = 0;
+  __syncthreads();
+  produce([&] { return atomicAdd(&tally.count, 1u); });
+  __syncthreads();
+  const unsigned count = tally.count;
+  __syncthreads();
+  return count;
+}
+
+}  // namespace ssd::cuda

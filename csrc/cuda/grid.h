@@ -1,0 +1,41 @@
+// Sizing a launch, and a thread's place in it. Grids and blocks have one dimension; block sizes are powers of two.
+#pragma once
+
+#include "../portable.h"
+#include "platform.h"
+
+namespace ssd::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kMaxThreads = 1024;
+
+template <class T>
+SSD_SHARED T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+SSD_SHARED T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
+SSD_SHARED int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// The first of least, 2 x least, 4 x least... that reaches `count`, but no more than `most`.
+SSD_SHARED int doubled_to(int64_t count, int least, int most) {
+  while (least < count && least < most) least *= 2;
+  return least;
+}
+
+// float64 needs twice the registers, so its largest blocks have half the threads.
+template <class Real>
+constexpr int kWideBlock = kMaxThreads * sizeof(float) / sizeof(Real);
+
+SSD_DEVICE int thread_index() { return threadIdx.x; }
+SSD_DEVICE int thread_count() { return blockDim.x; }
+SSD_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+SSD_DEVICE int warp_index() { return threadIdx.x / kWarp; }
+SSD_DEVICE int warp_count() { return blockDim.x / kWarp; }
+SSD_DEVICE int64_t grid_thread_index() { return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+}  // namespace ssd::cuda

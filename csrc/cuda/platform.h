@@ -1,0 +1,102 @@
+// Everything that needs the CUDA runtime or PTX. The tests swap this file for one that runs kernels on the CPU.
+#pragma once
+
+#ifdef SSD_WITH_CUDA_SHIM
+#include "shim_platform.h"
+#else
+
+#include <cuda_runtime.h>
+
+#include <climits>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "../context.h"
+
+#define SSD_DEVICE __device__ __forceinline__
+
+namespace ssd::cuda {
+
+// The block's one T in shared memory, uninitialised.
+template <class T>
+SSD_DEVICE T& shared() {
+  __shared__ T storage;
+  return storage;
+}
+
+SSD_DEVICE float half_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+SSD_DEVICE uint16_t float_to_half(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// One op's use of the GPU. Its tensors' device is current for as long as this lives.
+class Gpu {
+ public:
+  explicit Gpu(Context& context) : context_(context), stream_(static_cast<cudaStream_t>(context.stream)) {
+    check(cudaGetDevice(&previous_device_));
+    if (previous_device_ != context.device) check(cudaSetDevice(context.device));
+  }
+  Gpu(const Gpu&) = delete;
+  ~Gpu() {
+    if (previous_device_ != context_.device) cudaSetDevice(previous_device_);
+  }
+
+  // `arrays(take)` calls `take(pointer, count)` for each scratch array. It runs twice: to measure, then to place.
+  template <class Arrays>
+  void allocate(Arrays arrays) {
+    constexpr uintptr_t kAlignment = 64;
+    uintptr_t end = 0;
+    const auto take = [&](auto*& pointer, int64_t count) {
+      pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)> >(end);
+      end += (count * sizeof(*pointer) + kAlignment - 1) / kAlignment * kAlignment;
+    };
+    arrays(take);
+    if (end > 0) end = reinterpret_cast<uintptr_t>(context_.scratch(end));
+    arrays(take);
+  }
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, Parameters... parameters) {
+    if (blocks == 0) return;
+    if (blocks > INT_MAX) check(cudaErrorInvalidConfiguration);
+    void* addresses[] = {&parameters...};
+    check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), addresses, 0, stream_));
+  }
+
+  // Waits for the stream.
+  int read(const int* address) {
+    int value;
+    check(cudaMemcpyAsync(&value, address, sizeof value, cudaMemcpyDeviceToHost, stream_));
+    check(cudaStreamSynchronize(stream_));
+    return value;
+  }
+
+ private:
+  static void check(cudaError_t status) {
+    if (status == cudaSuccess) return;
+    std::string message = std::string("CUDA error in ssd_ext: ") + cudaGetErrorString(status);
+    if (status == cudaErrorInsufficientDriver || status == cudaErrorNoKernelImageForDevice ||
+        status == cudaErrorUnsupportedPtxVersion) {
+      message += ". It was built with " SSD_WITH_CUDA
+                 ". Reinstall it with CUDA_HOME set to a toolkit that your driver supports, and CUDAARCHS=native";
+    }
+    throw std::runtime_error(message);
+  }
+
+  Context& context_;
+  cudaStream_t stream_;
+  int previous_device_ = 0;
+};
+
+}  // namespace ssd::cuda
+
+#endif
