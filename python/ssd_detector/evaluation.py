@@ -48,15 +48,11 @@ def validate(
     if coco_json is not None:
         coco_json = _results_path(coco_json)
     detector = as_detector(weights, device=device, precision=precision, **postprocessing)
-    dataset, samples, detections = detect_in_split(detector, data, split, batch_size)
+    dataset = load_split(data, split)
+    samples, detections = detect_in_split(detector, dataset, batch_size)
     if coco_json is not None:
         write_atomically(coco_json, json.dumps(coco_results(samples, detections, dataset.class_names)).encode())
     return score_detections(samples, detections, dataset.class_names)
-
-
-def evaluate(detector: Detector, samples: Sequence[Sample], *, batch_size: int | None = None) -> Scores:
-    """Score a detector on samples that are labelled with its own classes."""
-    return score_detections(samples, list(detect_samples(detector, samples, batch_size)), detector.class_names)
 
 
 def as_detector(weights: Weights, **settings: Any) -> Detector:
@@ -64,29 +60,37 @@ def as_detector(weights: Weights, **settings: Any) -> Detector:
 
 
 def detect_in_split(
-    detector: Detector, data: DataPath, split: str | None, batch_size: int | None
-) -> tuple[Dataset, list[Sample], list[ImageDetections]]:
-    """Read a split, and detect in it with the data's labels. Classes that the data lacks are dropped."""
-    dataset = load_split(data, split)
+    detector: Detector, dataset: Dataset, batch_size: int | None
+) -> tuple[list[Sample], list[ImageDetections]]:
+    """Detect in a data set's only split, with the data's labels. Classes that the data lacks are dropped."""
+    ((split, samples),) = dataset.splits.items()
     print_problems(dataset.problems)
-    ((name, samples),) = dataset.splits.items()
-    labels = match_classes(detector.class_names, dataset.class_names)
-    if not labels.any():
-        ours, theirs = (", ".join(names[:5]) or "none" for names in (detector.class_names, dataset.class_names))
-        raise UserError(f"the model's classes ({ours}) and those of {dataset.path} ({theirs}) have no name in common")
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    counts = dataset.box_counts(name)
-    unknown = [name for label, name in enumerate(dataset.class_names, 1) if counts[label - 1] and label not in labels]
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    labels = _data_labels(detector.class_names, dataset, console)
+    classes = enumerate(zip(dataset.class_names, dataset.box_counts(split), strict=True), 1)
+    unknown = [name for label, (name, count) in classes if count and label not in labels]
     if unknown:
         console.print(f"warning: the model has no class for {', '.join(unknown)}; each scores 0")
-    console.print(f"Detecting in the {len(samples):,} image(s) of {name}")
+    console.print(f"Detecting in the {len(samples):,} image(s) of {split}")
 
     detections: list[ImageDetections] = []
     stream = detect_samples(detector, samples, batch_size)
     for found in track(stream, "", len(samples), console=console, transient=True, disable=not console.is_terminal):
         relabelled = {**found, "labels": labels[found["labels"]]}
         detections.append({key: values[relabelled["labels"] > 0] for key, values in relabelled.items()})
-    return dataset, samples, detections
+    return samples, detections
+
+
+def _data_labels(model_names: Sequence[str], dataset: Dataset, console: Console) -> np.ndarray:
+    labels = match_classes(model_names, dataset.class_names)
+    if labels.any():
+        return labels
+    # A foreign checkpoint has no names, only these placeholders.
+    if list(model_names) == [f"class_{label}" for label in range(1, len(dataset.class_names) + 1)]:
+        console.print(f"warning: the model has no class names; taking them to be {', '.join(dataset.class_names)}")
+        return np.arange(len(labels))
+    ours, theirs = (", ".join(names[:5]) or "none" for names in (model_names, dataset.class_names))
+    raise UserError(f"the model's classes ({ours}) and those of {dataset.path} ({theirs}) have no name in common")
 
 
 def detect_samples(

@@ -27,7 +27,7 @@ class Curve:
     precision: NDArray[np.float64]
 
     @classmethod
-    def through(cls, ranks: NDArray[np.int64], object_count: int) -> "Curve":
+    def through(cls, ranks: NDArray[np.number], object_count: int) -> "Curve":
         """The curve of a ranking whose correct detections stand at ``ranks``, counted from 1."""
         hits = np.arange(1, len(ranks) + 1)
         return cls(hits / max(object_count, 1), np.maximum.accumulate((hits / ranks)[::-1])[::-1])
