@@ -138,6 +138,10 @@ def detect_cells() -> list[Cell]:
         cell("b1_c21", "batch 1, 21 columns", partial(head_args, 1, 21)),
         cell("b32_c21", "batch 32, 21 columns", partial(head_args, 32, 21), headline=True),
         cell("b32_c81", "batch 32, 81 columns", partial(head_args, 32, 81)),
+        cell("hesitant_b1", "batch 1, 21 columns, a sixth of the scores pass", partial(head_args, 1, 21, "hesitant")),
+        cell(
+            "hesitant_b32", "batch 32, 21 columns, a sixth of the scores pass", partial(head_args, 32, 21, "hesitant")
+        ),
         cell("bccd", "an SSD on 32 blood smears", partial(w.recorded_head, name="bccd_ssd"), recorded=True),
         cell("ultraface", "UltraFace on 8 photographs", partial(w.recorded_head, name="ultraface"), recorded=True),
         Cell(
@@ -154,12 +158,11 @@ def detect_cells() -> list[Cell]:
 def nms_cells() -> list[Cell]:
     def cell(kind: str, words: str, count: int, **fields: Any) -> Cell:
         slow = ("twin", "torchvision", "powerboxes") if count > 10_000 and kind != "clustered" else ()
-        slow += ("openvino",) if count > 50_000 else ()
         title = f"{count:,} boxes, {words}"
         return Cell("nms", f"{kind}_{count}", title, partial(nms_args, kind, count), too_slow=slow, **fields)
 
     def batched(count: int, classes: int, **fields: Any) -> Cell:
-        slow = ("torchvision_offset", "openvino") if count > 10_000 else ()
+        slow = ("torchvision_offset",) if count > 10_000 else ()
         title, make = f"{count:,} boxes, {classes:,} classes", partial(batched_nms_args, count, classes)
         return Cell("batched_nms", f"c{classes}_{count}", title, make, too_slow=slow, **fields)
 

@@ -22,10 +22,18 @@ def waiting(run: Callable[[], Any], device: str) -> Callable[[], Any]:
     return run if device == "cpu" else lambda: (run(), torch.cuda.synchronize())[0]
 
 
-def time_calls(benchmark: Any, run: Callable[[], Any]) -> None:
-    # glibc raises its mmap threshold to the largest block yet freed, up to 32 MiB. Going there at once gives everyone
-    # the page faults of a long-running process, whoever ran before.
+def settle_heap() -> list[torch.Tensor]:
+    """Give everyone the same page faults, whoever ran before, for as long as the result is held.
+
+    glibc recycles blocks up to the largest yet freed, at most 32 MiB, and takes larger ones from the system unless
+    an earlier library left a hole that fits. So free the largest, and fill the holes with memory that is never touched.
+    """
     torch.empty(2**25 - 2**16, dtype=torch.uint8)
+    return [torch.empty(2**25, dtype=torch.uint8) for _ in range(32)]
+
+
+def time_calls(benchmark: Any, run: Callable[[], Any]) -> None:
+    _ballast = settle_heap()
     time.sleep(0.03)  # the last library's idle threads stop spinning
     start, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < SECONDS_PER_CONTENDER / 5:
@@ -53,7 +61,8 @@ def with_peak_bytes(run: Callable[[], Any], device: str) -> tuple[Any, int | Non
     except (AttributeError, OSError, TypeError):
         return run(), None
     before = resident_peak()
-    return run(), max(0, resident_peak() - before)
+    result = run()
+    return result, max(resident_peak() - before, byte_count(result))  # the result may lie in recycled memory
 
 
 def cold_device_seconds(runs: list[Callable[[], Any]]) -> float:

@@ -16,6 +16,7 @@ BEGIN, END = "<!-- benchmarks: begin -->", "<!-- benchmarks: end -->"
 NAMES = {
     "twin": "plain PyTorch",
     "compiled": "torch.compile",
+    "compiled_topk": "torch.compile (top-k)",
     "compiled_front": "torch.compile + torchvision",
     "torchvision_offset": "torchvision (offsets)",
     "torchvision_loop": "torchvision (loop)",
@@ -101,7 +102,8 @@ def rows_of(benchmarks: list[dict[str, Any]]) -> list[Row]:
 def hardware(machine: dict[str, Any], device: str) -> str:
     setup = machine["ssd_ext"]
     isa = f", with ssd_ext held to {setup['isa']}" if setup["isa"] else ""
-    return setup["gpu"] if device == "cuda" else f"{setup['threads']} threads of an {machine['cpu']['brand_raw']}{isa}"
+    threads = "one thread" if setup["threads"] == 1 else f"{setup['threads']} threads"
+    return setup["gpu"] if device == "cuda" else f"{machine['cpu'].get('brand_raw', 'CPU')}, {threads}{isa}"
 
 
 def table(rows: list[Row]) -> str:
@@ -121,8 +123,11 @@ def sections(run: dict[str, Any]) -> list[str]:
         tables[row.info["device"], kind].append(row)
     for (device, kind), rows in tables.items():
         parts += [f"### {kind}: {hardware(machine, device)}", table(rows)]
-        if left_out := sorted({NAMES.get(name, name) for row in rows for name in row.info.get("too_slow", ())}):
-            parts.append(f"† Without the peers whose quadratic work would take seconds here: {', '.join(left_out)}.")
+        if left_out := [row for row in rows if row.info.get("too_slow")]:
+            notes = (
+                f"{row.info['title']}: {', '.join(NAMES.get(n, n) for n in row.info['too_slow'])}" for row in left_out
+            )
+            parts.append(f"† Quadratic peers that would take seconds were not run. {'. '.join(notes)}.")
     return [*parts, f"Libraries: {libraries}."]
 
 
@@ -161,10 +166,12 @@ def draw_chart(path: Path, run: dict[str, Any]) -> None:
     ticks = [1, 2, 5, 10, 20, 50, 100, 200]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_xticks([], minor=True)
-    axes.set_xlim(min(1, *(row.ratio for row in rows)), 4 * max(row.ratio for row in rows))
+    axes.set_xlim(min(1, *(0.9 * row.ratio for row in rows)), 15 * max(row.ratio for row in rows))
+    axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(by_op)), list(by_op), family="monospace")
+    axes.tick_params(axis="y", length=0)
     axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["top", "right", "left"]].set_visible(False)
     axes.set_title("Speed-up over the fastest peer, from the worst typical input to the best", loc="left", size=11)
     axes.set_xlabel(hardware(run["machine_info"], device), size=9)
     with rc_context({"svg.hashsalt": "ssd_ext"}):  # the same run gives the same file

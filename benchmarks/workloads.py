@@ -4,6 +4,7 @@ import csv
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -174,10 +175,13 @@ def untrained_head(batch: int, priors: Tensor, columns: int, seed: int = 0, spre
     return Head(logits, torch.randn(batch, len(priors), 4, generator=rng) * 0.5, priors)
 
 
-def trained_head(batch: int, priors: Tensor, columns: int, seed: int = 0) -> Head:
-    """Priors on an object favour its class and regress to it. Elsewhere about 1% of the scores pass 0.01."""
+def trained_head(batch: int, priors: Tensor, columns: int, seed: int = 0, margin: float = 9) -> Head:
+    """Priors on an object favour its class and regress to it.
+
+    Elsewhere background leads by about ``margin``: under 1% of the scores pass 0.01 at 9, and over 10% at 6.
+    """
     logits, offsets, _ = untrained_head(batch, priors, columns, seed, spread=1.3)
-    logits[..., 0] += 9
+    logits[..., 0] += margin
     for image, (boxes, labels) in enumerate(zip(*random_targets(batch, (1, 8), columns - 1, seed=seed), strict=True)):
         iou, owner = reference.box_iou(priors, boxes).max(1)
         near = (iou > 0.3).nonzero()[:, 0]
@@ -195,6 +199,7 @@ def collapsed_head(batch: int, priors: Tensor, columns: int, seed: int = 0) -> H
 
 HEAD_KINDS: dict[str, Callable[..., Head]] = {
     "trained": trained_head,
+    "hesitant": partial(trained_head, margin=6),
     "untrained": untrained_head,
     "collapsed": collapsed_head,
 }

@@ -36,6 +36,7 @@ PEERS = {
     "torchvision_offset": Peer("with_torchvision", "batched_nms", BOTH, "_by_offset"),
     "torchvision_loop": Peer("with_torchvision", "batched_nms", BOTH, "_by_loop"),
     "compiled": Peer("with_compile", "box_iou match encode decode mine_hard_negatives multibox_loss", BOTH),
+    "compiled_topk": Peer("with_compile", "mine_hard_negatives multibox_loss", suffix="_by_topk"),
     "compiled_front": Peer("with_compile", "detect", ("cuda",)),
     "dali": Peer("with_dali", "match"),
     "openvino": Peer("with_openvino", "nms batched_nms multiclass_nms detect"),

@@ -191,3 +191,14 @@ def test_one_term_and_one_gradient_at_a_time(ops, term):
     loss.backward(retain_graph=True)
     loss.backward()
     assert_same(leaf.grad, 2 * expected)
+
+
+@pytest.mark.skipif(SHIMMED, reason="too large for the shim")
+def test_large_gradients_owe_nothing_to_earlier_ones(kernels):
+    """At this size the CPU op reuses a gradient's memory once nothing refers to it."""
+    args = scene(1000, 1, priors=workloads.ssd300_priors())
+    expected = with_gradients(kernels.multibox_loss, *args)[2].clone()
+    view = with_gradients(kernels.multibox_loss, *args)[2][0].numpy()  # outlives its tensor
+    with_gradients(kernels.multibox_loss, *args, weights=(2, 2))[2].fill_(NAN)
+    assert torch.equal(with_gradients(kernels.multibox_loss, *args)[2], expected)
+    assert torch.equal(torch.from_numpy(view), expected[0])
