@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ssd_detector.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from ssd_detector.analysis.coverage import report_priors as report_priors
-    from ssd_detector.analysis.errors import analyze as analyze
+    from ssd_detector.analysis import analyze as analyze
+    from ssd_detector.analysis import report_priors as report_priors
     from ssd_detector.data import check as check
     from ssd_detector.demonstration import demo as demo
     from ssd_detector.detector import Detector as Detector
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 # Imported on first use, because most of these modules import torch.
 _MODULES = {
     "Detector": "detector",
-    "analyze": "analysis.errors",
+    "analyze": "analysis",
     "check": "data",
     "demo": "demonstration",
     "export": "onnx_export",
     "predict": "prediction",
     "predict_stream": "prediction",
-    "report_priors": "analysis.coverage",
+    "report_priors": "analysis",
     "train": "training.loop",
     "validate": "evaluation",
 }

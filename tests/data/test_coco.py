@@ -132,3 +132,25 @@ def test_rival_files_keep_their_own_names(tmp_path):
         "train2017": ["train2017/a.jpg"],
     }
     assert dataset.split("val2017") == dataset.splits["val"]
+
+
+@pytest.mark.parametrize("name", [None, "", " "])
+def test_a_category_without_a_name_is_an_error(tmp_path, name):
+    picture(tmp_path / "a.jpg")
+    with pytest.raises(UserError, match="category 1 has no name"):
+        load_dataset(coco_file(tmp_path / "x.json", ["a.jpg"], None, [{"id": 1, "name": name}]))
+
+
+def test_invisible_characters_make_no_new_class(tmp_path):
+    picture(tmp_path / "a.jpg")
+    categories = [{"id": id_, "name": name} for id_, name in enumerate(["cat\0", "\x1b[32mcat\x1b[0m", "cat\xa0"])]
+    assert read_cleanly(coco_file(tmp_path / "x.json", ["a.jpg"], None, categories)).class_names == ["cat"]
+
+
+@pytest.mark.parametrize("text", ["", '// exported\n{"categories": []}'])
+def test_a_failed_export_is_not_passed_over(tmp_path, text):
+    picture(tmp_path / "a.jpg")
+    coco_file(tmp_path / "train.json", ["a.jpg"])
+    write(tmp_path / "val.json", text)
+    with pytest.raises(UserError, match=r"val\.json:1: is not valid JSON"):
+        load_dataset(tmp_path)

@@ -1,6 +1,6 @@
 import pytest
 
-from ssd_detector.data import load_dataset
+from ssd_detector.data import load_dataset, load_split
 from tests.data.writers import (
     BOX,
     images_by_split,
@@ -56,7 +56,7 @@ def test_difficult_objects_are_flagged_and_counted(tmp_path):
         ((9, 9, 9, 9), "no area"),
         ((50, 6, 11, 25), "inverted"),
         ((200, 6, 300, 25), "no area"),
-        (("nan",) * 4, "no area"),
+        (("nan",) * 4, "not finite"),
     ],
 )
 def test_an_unusable_box_is_named_and_left_out(tmp_path, corners, fault):
@@ -157,3 +157,14 @@ def test_a_declared_encoding_is_honoured(tmp_path):
     text = f'<?xml version="1.0" encoding="ISO-8859-1"?><annotation>{voc_object("café")}</annotation>'
     write(voc_pair(tmp_path, "a"), text.encode("latin-1"))
     assert read_cleanly(tmp_path).class_names == ["café"]
+
+
+def test_one_split_has_the_labels_of_the_whole_data_set_and_its_own_problems(tmp_path):
+    voc_pair(tmp_path / "train", "a", voc_object("cat"), voc_object(corners=(1, 1, 1, 1)))
+    voc_pair(tmp_path / "val", "b", voc_object("dog"))
+    dataset = load_split(tmp_path)
+    assert (dataset.class_names, dataset.splits["val"][0].labels.tolist(), dataset.problems) == (
+        ["cat", "dog"],
+        [2],
+        [],
+    )

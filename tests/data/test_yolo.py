@@ -131,3 +131,10 @@ def test_a_bare_folder_takes_its_names_from_classes_txt_or_the_indices(tmp_path,
     assert read_cleanly(tmp_path).class_names == ["2", "10"]
     write(label.with_name("classes.txt"), "\n".join("abcdefghijk"))
     assert objects(read_cleanly(tmp_path)) == {"a": [("k", BOX), ("c", BOX)]}
+
+
+def test_a_stray_folder_of_pictures_is_not_taught_as_background(tmp_path):
+    yolo_pair(tmp_path, "{}", "a")
+    picture(tmp_path / "images/empty_scenes/b.jpg")
+    picture(tmp_path / "runs/train/batch.jpg")
+    assert objects(load_dataset(tmp_path)) == {"a": [("0", BOX)], "b": []}

@@ -71,7 +71,8 @@ def voc07(folder, *, plus_one=True):
         rows = [row for row in objects[image] if row["class"] in names]
         boxes = [[float(row[key]) for key in ("xmin", "ymin", "xmax", "ymax")] - shift for row in rows]
         difficult = [place for place, row in enumerate(rows) if row["difficult"] == "1"]
-        samples.append(sample(boxes, [names.index(row["class"]) + 1 for row in rows], difficult=difficult))
+        labels = [names.index(row["class"]) + 1 for row in rows]
+        samples.append(sample(boxes, labels, difficult=difficult, image_id=len(samples) + 1))
         table = np.array(hits[image]).reshape(-1, 6)
         detections.append(found(table[:, 2:] - shift, table[:, 0], table[:, 1]))
     return samples, detections, names

@@ -43,7 +43,7 @@ def draw_worst(report: Report, path: Path) -> None:
     rows = [math.ceil(len(cases) / _SHEET_COLUMNS) for cases in sections.values()]
     heights = [2.6 * count + 0.4 for count in rows]
     with figure_at(path, 2.2 * _SHEET_COLUMNS, sum(heights)) as figure:
-        parts = figure.subfigures(2, height_ratios=heights)
+        parts = figure.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
         for part, count, (title, cases) in zip(parts, rows, sections.items(), strict=True):
             part.suptitle(title if cases else f"{title}: none")
             for place, case in enumerate(cases, 1):
@@ -104,9 +104,10 @@ def _draw_sensitivity(panels: list[tuple[str, Report]], path: Path) -> None:
         for column, (name, summary) in zip(grid.T, panels, strict=True):
             for axes, (key, label) in zip(column, measures.items(), strict=True):
                 aps = summary[key]
-                bars = axes.bar(list(aps), [ap or 0 for ap in aps.values()], color=_KINDS["Loc"][0])
+                heights = [ap or 0 for ap in aps.values()]
+                bars = axes.bar(list(aps), heights, color=_KINDS["Loc"][0])
                 labels = ["none" if ap is None else f"{ap:.2f}" for ap in aps.values()]
-                axes.bar_label(bars, labels, fontsize=9, padding=2, bbox={"color": "white", "pad": 0})
+                axes.bar_label(bars, labels, fontsize=9, label_type="center" if min(heights) > 0.1 else "edge")
                 axes.axhline(summary["voc_area"], color="0.3", linestyle="--", linewidth=1)
                 axes.set(xlabel=label, ylim=(0, 1.12))
             column[0].set_title(f"{name} (AP {summary['voc_area']:.2f}, dashed)", fontsize=11)

@@ -36,8 +36,10 @@ def list_coco(folder: Folder, files: list[str]) -> Listing:
 def _looks_like_coco(path: str) -> bool:
     with open(path, "rb") as file:
         start = file.read(_SNIFFED_BYTES)
-    is_object = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-    return is_object and any(key in start for key in (b'"file_name"', b'"category_id"', b'"categories"'))
+    if not start:  # a failed export, which must not pass for a split that was never there
+        return split_named_in(path.split(os.sep)[-2:]) is not None
+    is_results = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
+    return not is_results and any(key in start for key in (b'"file_name"', b'"category_id"', b'"categories"'))
 
 
 def _name_splits(folder: Folder, files: list[str]) -> dict[str, list[str]]:
@@ -64,15 +66,15 @@ def _read_file(path: str, finder: ImageFinder, listing: Listing) -> list[Entry]:
         return _read_document(document, path, finder, listing)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"a record has no {error}" if isinstance(error, KeyError) else error
-        raise BrokenFileError(Problem(path, f"is not a COCO annotation file: {cause}", "error")) from error
+        raise BrokenFileError(Problem(path, f"is not valid COCO: {cause}", "error")) from error
 
 
 def _read_document(document: Any, path: str, finder: ImageFinder, listing: Listing) -> list[Entry]:
-    for key in ("images", "categories", "annotations"):
-        if not isinstance(document, dict) or not isinstance(document.get(key), list):
-            raise ValueError(f"it has no list of {key}")
+    for part in ("images", "categories", "annotations"):
+        if not isinstance(document, dict) or not isinstance(document.get(part), list):
+            raise ValueError(f"it has no list of {part}")
     categories, images = _by_id(document["categories"], "category"), _by_id(document["images"], "image")
-    names = {key: clean_name(str(category["name"])) for key, category in categories.items()}
+    names = {key: _category_name(category) for key, category in categories.items()}
 
     boxes: dict[int | str, list[Box]] = {key: [] for key in images}
     used = set()
@@ -106,6 +108,13 @@ def _read_document(document: Any, path: str, finder: ImageFinder, listing: Listi
         else:
             listing.problems.append(Problem(path, not_found(name, paths)))
     return entries
+
+
+def _category_name(category: dict[str, Any]) -> str:
+    name = "" if category.get("name") is None else clean_name(str(category["name"]))
+    if not name:
+        raise ValueError(f"category {category['id']!r} has no name")
+    return name
 
 
 def _read_box(record: dict[str, Any], name: str) -> Box:

@@ -88,6 +88,7 @@ def _usable_boxes(entry: Entry, annotation: Annotation, width: int, height: int,
         name, left, top, right, bottom, difficult, crowd, area, _ = box
         if not (left < right and top < bottom and isfinite(left + top + right + bottom)):
             fault = "is inverted" if left > right or top > bottom else "has no area"
+            fault = fault if isfinite(left + top + right + bottom) else "is not finite"
             problems.append(_box_problem(entry, box, f"{fault}; left out"))
             continue
         x1, y1, x2, y2 = left * x_scale - shift, top * y_scale - shift, right * x_scale, bottom * y_scale

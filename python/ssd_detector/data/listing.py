@@ -1,5 +1,6 @@
 """What a format's reader hands over, before any image is opened."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from math import nan
 from typing import Literal, NamedTuple
 
 from ssd_detector.data.dataset import Problem
+
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u200b\ufeff]")
 
 
 class Box(NamedTuple):
@@ -71,8 +74,8 @@ class BrokenFileError(Exception):
 
 @lru_cache(maxsize=4096)
 def clean_name(name: str) -> str:
-    """One spelling for class names that differ only in spaces, or in how their accents are encoded."""
-    return unicodedata.normalize("NFC", " ".join(name.split()))
+    """One spelling for class names that differ only in spaces, invisible characters, or how accents are encoded."""
+    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", name).split()))
 
 
 def read_text(path: str) -> str:

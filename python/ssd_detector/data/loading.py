@@ -91,15 +91,19 @@ def _read(path: Path, choose: Callable[[list[str]], list[str]]) -> Dataset:
     problems = listing.problems
     splits = {name: _entries_of(listing, name) for name in (choose(list(listing.splits)) if listing.splits else [])}
 
-    entries = {_identity(entry): entry for own in splits.values() for entry in own}
+    wanted = {_identity(entry): entry for own in splits.values() for entry in own}
+    # VOC declares no classes. Its other splits are read too, so that a label means the same whichever is asked for.
+    others = [entry for read in listing.splits.values() for entry in read()] if listing.format == "voc" else []
+    entries = wanted | {_identity(entry): entry for entry in others}
     sound: dict[tuple[str, str], Inspected] = {}
     for (inspected, own_problems), key in zip(inspect_all(list(entries.values())), entries, strict=True):
-        problems += own_problems
+        if key in wanted:
+            problems += own_problems
         if inspected is not None:
             sound[key] = inspected
     class_names = _class_names(listing, {name for inspected in sound.values() for name in inspected.names}, path)
     labels = {name: label for label, name in enumerate(class_names, 1)}
-    samples = {key: _sample(entries[key], inspected, labels) for key, inspected in sound.items()}
+    samples = {key: _sample(entry, sound[key], labels) for key, entry in wanted.items() if key in sound}
 
     _report_overlap(splits, path, problems)
     if not samples and not any(problem.severity == "error" for problem in problems):

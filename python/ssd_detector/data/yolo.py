@@ -9,7 +9,16 @@ from typing import Any
 import yaml
 
 from ssd_detector.data.dataset import Problem
-from ssd_detector.data.files import Folder, ImageFinder, file_stem, name_key, not_found, path_parts, stem_key
+from ssd_detector.data.files import (
+    IMAGE_FOLDERS,
+    Folder,
+    ImageFinder,
+    file_stem,
+    name_key,
+    not_found,
+    path_parts,
+    stem_key,
+)
 from ssd_detector.data.listing import BrokenFileError, Entry, Listing, clean_name, read_lines, read_text
 from ssd_detector.data.splits import canonical_name, split_named_in
 from ssd_detector.data.yolo_labels import NAME_FILES, LabelFinder
@@ -42,7 +51,7 @@ def list_yaml(path: str) -> Listing:
             elif os.path.isdir(found):
                 own = labels.entries(Folder(found).images)
                 labels.report_unused(own)
-                entries += _require_labels(own, found, listing.problems)
+                entries += _warn_if_unlabelled(own, found, listing.problems)
             else:
                 entries += _read_list(found, finder, labels, listing.problems)
         return entries
@@ -64,11 +73,8 @@ def find_darknet_files(folder: Folder) -> list[str]:
     names = folder.files(".names", ".labels") or [file for file in texts if name_key(file) in NAME_FILES]
     stems = set(map(stem_key, folder.images)) if texts else set()
     labelled = [file for file in texts if stem_key(file) in stems][:1]
-    return (
-        settings
-        or (sorted(names, key=lambda file: file.count(os.sep))[:1] if len(texts) > 1 or labelled else [])
-        or labelled
-    )
+    nearest_names = sorted(names, key=lambda file: file.count(os.sep))[:1]
+    return settings or (nearest_names if labelled or len(texts) > 1 else []) or labelled
 
 
 def list_darknet(folder: Folder, path: str) -> Listing:
@@ -108,14 +114,16 @@ def _splits_by_folder(
         by_folder[os.path.dirname(image)].append(image)
     splits: dict[str, list[Entry]] = defaultdict(list)
     for place, images in by_folder.items():
-        splits[split_named_in(folder.parts(place)) or "train"] += _require_labels(
-            labels.entries(images), place, problems
-        )
+        entries, parts = labels.entries(images), folder.parts(place)
+        if any(entry.source != entry.image for entry in entries) or {*map(str.lower, parts)} & {*IMAGE_FOLDERS}:
+            splits[split_named_in(parts) or "train"] += _warn_if_unlabelled(entries, place, problems)
+        else:  # previews or results, most likely, which are full of objects and would be taught as background
+            problems.append(Problem(place, f"none of its {len(entries)} image(s) has a label file; left out"))
     labels.report_unused([entry for entries in splits.values() for entry in entries])
     return {name: entries.copy for name, entries in splits.items()}
 
 
-def _require_labels(entries: list[Entry], place: str, problems: list[Problem]) -> list[Entry]:
+def _warn_if_unlabelled(entries: list[Entry], place: str, problems: list[Problem]) -> list[Entry]:
     if entries and all(entry.source == entry.image for entry in entries):
         problems.append(
             Problem(place, f"none of its {len(entries)} image(s) has a label file; they count as background")
@@ -144,7 +152,7 @@ def _read_list(
             if len(paths) != 1:
                 problems.append(Problem(path, not_found(names[place], paths)))
         entries += labels.entries(filter(None, images), folder)
-    return _require_labels(entries, path, problems)
+    return _warn_if_unlabelled(entries, path, problems)
 
 
 def _resolve(place: str, base: str, root: str = "") -> str | None:

@@ -1,0 +1,170 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from ssd_detector import Detector, UserError, analyze, report_priors, validate
+from ssd_detector.analysis.coverage import measure_coverage
+from ssd_detector.cli import main
+from ssd_detector.metrics.classes import match_classes
+from ssd_detector.models.network import SSD
+from ssd_detector.models.spec import standard_spec
+from ssd_detector.weights import save_weights
+from tests.data.writers import BOX, coco_file, coco_record, picture, voc_object, voc_pair
+
+AWKWARD = "$\\猫$ [b]"  # neither mathematics nor markup
+
+
+def untrained(names):
+    torch.manual_seed(0)
+    return SSD(standard_spec("mobilenet-small", names, input_size=(64, 64)))
+
+
+class Scripted(Detector):
+    """Finds the test box in every picture, as each of the given labels."""
+
+    def __init__(self, names, labels):
+        super().__init__(untrained(names))
+        self.labels = torch.tensor(labels, dtype=torch.int64)
+
+    def run(self, pixels, sizes):
+        boxes = torch.tensor(BOX).float().expand(len(self.labels), 4)
+        return [{"boxes": boxes, "scores": torch.full_like(boxes[:, 0], 0.5), "labels": self.labels} for _ in pixels]
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Five pictures of a dog, and one with two larger objects of another class."""
+    names = {10 * number: f"{number}.jpg" for number in range(6)}
+    for name in names.values():
+        picture(tmp_path / "data" / name)
+    records = [coco_record(id_, 7) for id_ in list(names)[:5]]
+    records += [coco_record(50, 3, bbox=box) for box in ([0, 0, 100, 50], [20, 10, 60, 35])]
+    records = [r | {"id": n, "iscrowd": 0, "area": r["bbox"][2] * r["bbox"][3]} for n, r in enumerate(records, 1)]
+    categories = [{"id": 3, "name": AWKWARD}, {"id": 7, "name": "dog"}]
+    return coco_file(tmp_path / "data/val.json", names, records, categories)
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "model.safetensors"
+    save_weights(untrained(["dog", AWKWARD]), path)
+    return str(path)
+
+
+def test_classes_are_matched_by_name(data, capsys):
+    scores = validate(Scripted(["bird", "cow", "Dog"], [1, 3]), data, batch_size=4)
+    assert {name: (result.detections, result.ap) for name, result in scores.classes.items()} == {
+        AWKWARD: (0, 0),
+        "dog": (6, 1),
+    }
+    assert f"no class for {AWKWARD}" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no name in common"):
+        validate(Scripted(["bird", "cow"], [1]), data)
+
+
+def test_a_model_without_names_is_matched_by_position(data):
+    assert validate(Scripted(["class_1", "class_2"], [2]), data).classes["dog"].ap == 1
+
+
+def test_voc_and_coco_spellings_meet_and_exact_names_come_first():
+    assert match_classes(["dining table", "tv", "zebra"], ["tvmonitor", "diningtable"]).tolist() == [0, 2, 1, 0]
+    assert match_classes(["a", "A"], ["A"]).tolist() == [0, 0, 1]
+
+
+def test_val_prints_what_pycocotools_makes_of_its_exported_results(weights, data, tmp_path, capsys):
+    results = tmp_path / "new/results.json"
+    assert main(["val", weights, str(data), "--json", "--score-threshold", "0", "--coco-json", str(results)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    truth = COCO(data)
+    evaluation = COCOeval(truth, truth.loadRes(str(results)), "bbox")
+    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    assert report["ap50"] > 0
+    assert [report[key] for key in ("ap", "ap50", "ap75")] == pytest.approx(evaluation.stats[:3])
+
+
+def test_results_never_replace_annotations(data):
+    with pytest.raises(UserError, match="does not hold COCO results"):
+        validate(Scripted(["dog"], [1]), data, coco_json=data)
+
+
+def test_val_prints_a_row_for_each_class_even_without_detections(weights, data, capsys):
+    assert main(["val", weights, str(data), "--score-threshold", "1"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["dog", "5", "0", *["0.000"] * 4] in rows
+    assert ["all", "7", "0", *["0.000"] * 4] in rows
+
+
+def written(folder):
+    for path in folder.glob("*.*g"):
+        with Image.open(path) as image:
+            assert image.convert("L").getextrema()[0] < 128
+    return {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_analyze_writes_its_report_and_pictures(weights, data, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert main(["analyze", weights, str(data), "--out", str(out), "--similar", f"dog,{AWKWARD}"]) == 0
+    assert written(out) == {"analysis.json", "detections.png", "false_positives.png", "size_and_shape.png", "worst.jpg"}
+    report = json.loads((out / "analysis.json").read_text())
+    assert (report["objects"], list(report["similar"].values())) == (7, [["dog", AWKWARD]])
+    row = ["all", "7", str(report["correct"]), *map(str, report["false_positives"].values())]
+    assert row in map(str.split, capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_analyze_copes_with_nothing_to_show(tmp_path):
+    voc_pair(tmp_path / "val", "a", voc_object(extra="<difficult>1</difficult>"))
+    assert analyze(Scripted(["cat"], []), tmp_path, out=tmp_path / "out")["objects"] == 0
+    assert len(written(tmp_path / "out")) == 5
+
+
+def test_coverage_worked_out_on_paper():
+    priors = torch.tensor([[0, 0, 20, 20], [0, 0, 20, 40], [0, 0, 20, 50], [100, 100, 200, 200.0]])
+    boxes = [torch.tensor([[0, 0, 20, 20], [100, 100, 110, 110.0]]), torch.zeros(0, 4), priors[3:]]
+    labels = torch.tensor([1, 1, 2]).numpy()
+    report = measure_coverage(priors, boxes, labels, ["a", "b"], 0.5)
+    # The first box meets three priors at IoU 1, 0.5 and 0.4. The second has only the prior that it is forced on.
+    assert report["classes"]["a"]["sizes"] == {
+        "<16": {"boxes": 1, "covered": 0, "best_iou": pytest.approx(0.01), "positives": 1},
+        "16-32": {"boxes": 1, "covered": 1, "best_iou": 1, "positives": 2},
+    }
+    assert (report["covered"], report["positives"], list(report["classes"]["b"]["sizes"])) == (2 / 3, 4 / 3, ["64-128"])
+    assert measure_coverage(priors, boxes, labels, ["a", "b"], 0.4)["sizes"]["16-32"]["positives"] == 3
+
+
+def test_fitted_priors_cover_boxes_that_the_standard_ones_miss(tmp_path):
+    poles = [voc_object(corners=(x, 6, x + 3, 35)) for x in range(1, 90, 5)]
+    for stem in "abcd":
+        voc_pair(tmp_path, stem, *poles)
+    layouts = report_priors(tmp_path, split="all", input_size=(150, 400))["priors"]
+    assert layouts["standard"]["covered"] < 0.5 < layouts["fitted"]["covered"]
+    assert layouts["standard"]["count"] == layouts["fitted"]["count"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_priors_writes_its_report_and_pictures(weights, data, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert main(["priors", str(data), "--weights", weights, "--image", "5", "--out", str(out)]) == 0
+    assert written(out) == {"priors.json", "coverage.png", "shapes.png", "matches.jpg"}
+    trained = json.loads((out / "priors.json").read_text())["priors"]["trained"]
+    assert (trained["boxes"], trained["count"]) == (7, len(untrained(["a"]).priors))
+    assert AWKWARD in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"image": "9.jpg"}, "not an image of val"),
+        ({"threshold": 50}, "got 50"),
+        ({"weights": "any", "model": "ssd300"}, "bring their own"),
+        ({"split": "test"}, "no split 'test'"),
+    ],
+)
+def test_priors_refuses_mistakes(data, options, cause):
+    with pytest.raises(UserError, match=cause):
+        report_priors(data, **options)
