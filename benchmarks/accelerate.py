@@ -6,6 +6,7 @@ untrained, since no weights are downloaded.
 
 import argparse
 import copy
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -150,10 +151,11 @@ def yolo_rows() -> Iterator[Row]:
     postprocess = recipe("YOLO-style output").postprocess
     for size in (1, 16):
         output = yolo_output(size).to(DEVICE)
-        for threshold in (0.25, 0.001):
-            torch.testing.assert_close(postprocess(output, threshold).to_list(), yolo_loop(output, threshold))
-            title = f"batch {size}, scores above {threshold}"
-            yield title, partial(yolo_loop, output, threshold), partial(postprocess, output, threshold)
+        for threshold, prefilter in itertools.product((0.25, 0.001), (False, True)):
+            loop = partial(yolo_loop, output, threshold, prefilter=prefilter)
+            torch.testing.assert_close(postprocess(output, threshold).to_list(), loop())
+            title = f"batch {size}, scores above {threshold}, {'prefiltered' if prefilter else 'usual'} loop"
+            yield title, loop, partial(postprocess, output, threshold)
 
 
 def median_seconds(runs: list[Callable[[], Any]], budget: float) -> list[float]:

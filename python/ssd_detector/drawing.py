@@ -51,7 +51,7 @@ def draw_detections(
 
 def class_colour(label: int) -> Colour:
     """A light colour that black text reads on. Golden-ratio steps keep any run of labels apart in hue."""
-    red, green, blue = colorsys.hsv_to_rgb((0.5 + label * 0.618034) % 1, 0.7, 1)
+    red, green, blue = colorsys.hsv_to_rgb((0.7 + label * 0.618034) % 1, 0.6, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 

@@ -19,6 +19,7 @@ from ssd_detector.thresholds import DISPLAY_SCORE_THRESHOLD
 from ssd_ext import reference
 
 OPSET = 18  # the first whose Resize can antialias
+_TRACED_BATCH = 2  # With 1, the exporter could drop or merge the batch axis.
 
 # ssd_ext.multiclass_nms in ONNX's text format. The results are scattered back to fixed shapes, so that one TopK
 # orders each image and breaks ties as ssd_ext does, by prior and then class.
@@ -116,6 +117,7 @@ def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, *
     path.parent.mkdir(parents=True, exist_ok=True)
 
     model = _trace(detector.network)
+    _free_batch(model.graph)
     network = onnx.compose.add_prefix_graph(model.graph, "network/", rename_inputs=False, rename_outputs=False)
     before = onnx.parser.parse_graph(_input_text(detector, resize))
     after = onnx.parser.parse_graph(_selection_text(detector))
@@ -153,11 +155,10 @@ def _trace(network: SSD) -> Any:
             warnings.simplefilter("ignore")
             logger.setLevel(logging.ERROR)
             program = torch.onnx.export(
-                _Candidates(network).to(memory_format=torch.contiguous_format).eval(),  # type: ignore[call-overload]
-                (torch.zeros(2, 3, *network.spec.input_size),),  # a batch of 1 would be taken as fixed
+                _Candidates(network).to(memory_format=torch.contiguous_format).eval(),
+                (torch.zeros(_TRACED_BATCH, 3, *network.spec.input_size),),
                 input_names=["pixels"],
                 output_names=["all_boxes", "all_scores"],
-                dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -168,6 +169,30 @@ def _trace(network: SSD) -> Any:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, which hold the paths of this computer
     return model
+
+
+def _free_batch(graph: Any) -> None:
+    """Let a traced graph take any batch. Tracing with a symbolic batch instead takes three times as long.
+
+    The batch is the first axis throughout, so its size appears only in the targets of Reshape and Expand.
+    """
+    from onnx import numpy_helper
+
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for index, node in enumerate(graph.node):
+        if node.op_type in ("Reshape", "Expand"):
+            shape = numpy_helper.to_array(constants[node.input[1]]).copy()
+            assert shape[0] == _TRACED_BATCH, f"{node.name} moves the batch axis"
+            shape[0] = 0 if node.op_type == "Reshape" else 1  # how each says "as in the input"
+            del node.attribute[:]  # allowzero
+            node.input[1] = f"any_batch_{index}"
+            graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
+    used = {name for node in graph.node for name in node.input}
+    for name in constants.keys() - used:
+        graph.initializer.remove(constants[name])
+    del graph.value_info[:]
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
 
 
 def _input_text(detector: Detector, resize: bool) -> str:

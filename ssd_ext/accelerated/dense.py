@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torchvision.models.detection import FCOS, RetinaNet
 
 import ssd_ext
@@ -15,11 +16,6 @@ from ssd_ext.results import Detections
 
 class AcceleratedRetinaNet(Overlay, RetinaNet):
     stock_class = RetinaNet
-
-    @classmethod
-    def check_settings(cls, module: Any) -> None:
-        match_options(module.proposal_matcher)
-        variances(module.box_coder)
 
     def compute_loss(
         self, targets: list[dict[str, Tensor]], head_outputs: dict[str, Tensor], anchors: list[Tensor]
@@ -45,7 +41,7 @@ class AcceleratedRetinaNet(Overlay, RetinaNet):
             )
             for level in range(len(logits))
         ]
-        return _merge_levels(self, levels, result_dtype(logits[0]))
+        return _suppress_each(self, *_join(levels), result_dtype(logits[0]))
 
 
 class AcceleratedFCOS(Overlay, FCOS):
@@ -53,23 +49,31 @@ class AcceleratedFCOS(Overlay, FCOS):
 
     stock_class = FCOS
 
+    @classmethod
+    def check_settings(cls, module: Any) -> None:
+        """Any will do: it has no matcher, and its own box coder is used."""
+
     def postprocess_detections(
         self, head_outputs: dict[str, list[Tensor]], anchors: list[list[Tensor]], image_shapes: ImageShapes
     ) -> list[dict[str, Tensor]]:
         dtype = result_dtype(head_outputs["cls_logits"][0])
-        levels = []
+        levels, chosen_anchors = [], []
         for level in range(len(anchors[0])):
             logits, centredness, offsets = (
                 head_outputs[name][level].to(dtype) for name in ("cls_logits", "bbox_ctrness", "bbox_regression")
             )
             scores = (logits.sigmoid() * centredness.sigmoid()).sqrt()
-            boxes = self.box_coder.decode(offsets, torch.stack([per_image[level] for per_image in anchors]))
-            found = ssd_ext.multiclass_nms(boxes, scores, **_selection_options(self))
-            if scores.requires_grad or boxes.requires_grad:
+            # Selection ignores the boxes, so the offsets ride in their place and only the chosen get decoded.
+            found = ssd_ext.multiclass_nms(offsets, scores, **_selection_options(self))
+            if scores.requires_grad or offsets.requires_grad:
                 rows = source_rows(found)
-                found = found._replace(boxes=boxes[rows], scores=scores[(*rows, found.labels)])
-            levels.append(found._replace(boxes=clip(found.boxes, image_shapes)))
-        return _merge_levels(self, levels, dtype)
+                found = found._replace(boxes=offsets[rows], scores=scores[(*rows, found.labels)])
+            levels.append(found)
+            priors = shared_anchors(self.anchor_generator, [per_image[level] for per_image in anchors])
+            chosen_anchors.append(functional.embedding(found.indices.clamp(min=0), priors))  # a fast priors[indices]
+        offsets, scores, labels = _join(levels)
+        boxes = clip(self.box_coder.decode(offsets, torch.cat(chosen_anchors, 1)), image_shapes)
+        return _suppress_each(self, boxes, scores, labels, dtype)
 
 
 def _selection_options(model: Any) -> dict[str, Any]:
@@ -82,14 +86,16 @@ def _selection_options(model: Any) -> dict[str, Any]:
     }
 
 
-def _merge_levels(model: Any, levels: list[Detections], dtype: torch.dtype) -> list[dict[str, Tensor]]:
+def _join(levels: list[Detections]) -> tuple[Tensor, Tensor, Tensor]:
+    boxes, scores, labels, _, _ = zip(*levels, strict=True)
+    return torch.cat(boxes, 1), torch.cat(scores, 1), torch.cat(labels, 1)
+
+
+def _suppress_each(
+    model: Any, all_boxes: Tensor, all_scores: Tensor, all_labels: Tensor, dtype: torch.dtype
+) -> list[dict[str, Tensor]]:
     detections = []
-    for boxes, scores, labels in zip(
-        torch.cat([level.boxes for level in levels], 1),
-        torch.cat([level.scores for level in levels], 1),
-        torch.cat([level.labels for level in levels], 1),
-        strict=True,
-    ):
+    for boxes, scores, labels in zip(all_boxes, all_scores, all_labels, strict=True):
         boxes, scores, labels = suppress(boxes, scores, labels, labels >= 0, model.nms_thresh, model.detections_per_img)
         detections.append({"boxes": boxes.to(dtype), "scores": scores.to(dtype), "labels": labels})
     return detections

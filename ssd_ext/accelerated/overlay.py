@@ -9,6 +9,8 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
+from ssd_ext.accelerated.settings import match_options, variances
+
 
 class Overlay:
     """Base of the classes whose methods stand in for those of the torchvision class ``stock_class``."""
@@ -35,10 +37,12 @@ class Overlay:
     @classmethod
     def check_settings(cls, module: Any) -> None:
         """Refuse a module whose matcher or box coder the ops cannot reproduce."""
+        match_options(module.proposal_matcher)
+        variances(module.box_coder)
 
     @classmethod
     def install(cls, module: nn.Module) -> None:
-        module.__class__ = _combine(cls, type(module))
+        module.__class__ = _combine(cls, type(module))  # type: ignore[arg-type]  # classes are hashable
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds classes by name, and the combined class has none of its own.

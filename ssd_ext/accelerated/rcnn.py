@@ -23,8 +23,7 @@ class AcceleratedRPN(Overlay, RegionProposalNetwork):
     def check_settings(cls, module: Any) -> None:
         if module.box_similarity is not box_iou:
             raise TypeError(f"accelerate needs box_similarity to be box_iou, got {module.box_similarity!r}")
-        match_options(module.proposal_matcher)
-        variances(module.box_coder)
+        super().check_settings(module)
 
     def forward(
         self, images: Any, features: dict[str, Tensor], targets: list[dict[str, Tensor]] | None = None
@@ -76,11 +75,6 @@ class AcceleratedRPN(Overlay, RegionProposalNetwork):
 
 class AcceleratedRoIHeads(Overlay, RoIHeads):
     stock_class = RoIHeads
-
-    @classmethod
-    def check_settings(cls, module: Any) -> None:
-        match_options(module.proposal_matcher)
-        variances(module.box_coder)
 
     def assign_targets_to_proposals(
         self, proposals: list[Tensor], gt_boxes: list[Tensor], gt_labels: list[Tensor]

@@ -18,11 +18,6 @@ Targets = list[dict[str, Tensor]]
 class AcceleratedSSD(Overlay, SSD):
     stock_class = SSD
 
-    @classmethod
-    def check_settings(cls, module: Any) -> None:
-        match_options(module.proposal_matcher)
-        variances(module.box_coder)
-
     def forward(self, images: list[Tensor], targets: Targets | None = None) -> Any:
         if not self.training:
             return super().forward(images, targets)

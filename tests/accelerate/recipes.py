@@ -32,13 +32,20 @@ def yolo_output(batch, classes=80, points=8400, objects=10):
     return output.mT.contiguous()
 
 
-def yolo_loop(output, score_threshold=0.25, iou_threshold=0.45):
-    """The usual post-processing: per image, threshold the best class, shift classes apart and call torchvision."""
+def yolo_loop(output, score_threshold=0.25, iou_threshold=0.45, *, prefilter=False):
+    """The usual post-processing: per image, take each point's best class, threshold it and call torchvision's NMS.
+
+    ``prefilter`` first drops points by ``amax``, which torch computes far faster than ``max`` with indices.
+    """
+    passing = output[:, 4:].amax(1) > score_threshold if prefilter else [slice(None)] * len(output)
     detections = []
-    for image, candidates in zip(output.mT, output[:, 4:].amax(1) > score_threshold, strict=True):
-        rows = image[candidates]
-        boxes = ops.box_convert(rows[:, :4], "cxcywh", "xyxy")
+    for image, points in zip(output.mT, passing, strict=True):
+        rows = image[points]
         scores, labels = rows[:, 4:].max(1)
+        if not prefilter:
+            chosen = (scores > score_threshold).nonzero()[:, 0]
+            rows, scores, labels = rows[chosen], scores[chosen], labels[chosen]
+        boxes = ops.box_convert(rows[:, :4], "cxcywh", "xyxy")
         kept = ops.nms(boxes + labels[:, None] * 1024, scores, iou_threshold)[:300]
         detections.append({"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]})
     return detections

@@ -143,6 +143,31 @@ def test_inside_a_training_checkpoint(coco, path):
     assert torch.equal(load_weights(path).l2_norm.scale, coco[0].backbone.scale_weight)
 
 
+def test_val_and_fine_tuning(ssd, photo, path):
+    model = stock_ssd300(2)
+    torch.save(model.state_dict(), path)
+    with torch.no_grad():
+        x1, y1, x2, y2 = (model([to_tensor(photo())])[0]["boxes"][0] / torch.tensor([160, 120] * 2)).tolist()
+    data = path.with_name("data")
+    for split in ("train", "val"):
+        (data / "images" / split).mkdir(parents=True)
+        (data / "labels" / split).mkdir(parents=True)
+        photo().save(data / "images" / split / f"{split}.png")
+        (data / "labels" / split / f"{split}.txt").write_text(f"0 {(x1 + x2) / 2} {(y1 + y2) / 2} {x2 - x1} {y2 - y1}")
+    (data / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [thing]")
+
+    status, out, _ = ssd("val", path, data, "--json")
+    assert status == 0
+    assert json.loads("".join(out))["ap"] == pytest.approx(1)  # the one box is torchvision's best detection
+
+    run = path.with_name("run")
+    options = ("--epochs", 1, "--learning-rate", 1e-9, "--input-size", 64)
+    assert ssd("train", data, "--out", run, "--weights", path, *options)[0] == 0
+    before, after = load_weights(path).state_dict(), load_weights(run / "last.safetensors").state_dict()
+    changed = {name.split(".")[0] for name in before if not torch.allclose(before[name], after[name], atol=1e-5)}
+    assert changed == {"score_heads"}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

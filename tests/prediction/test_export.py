@@ -12,6 +12,8 @@ from PIL import Image
 import ssd_detector
 from ssd_detector import UserError, export, predict
 from ssd_detector.cli import main
+from ssd_detector.models.network import SSD
+from ssd_detector.models.spec import standard_spec
 from ssd_detector.weights import load_weights
 from ssd_ext import Detections
 
@@ -90,6 +92,17 @@ def test_limits_and_a_checkpoints_kind_of_resizing(weights, photo, tmp_path):
     options = {"score_threshold": 0.0, "top_k": 12, "iou_threshold": 0.3, "max_detections": 15}
     path = export(model, tmp_path / "model.onnx", **options)
     assert assert_agrees(path, model, [photo(0, (333, 250)), photo(1, (333, 250))], **options) == [15, 15]
+
+
+def test_vgg(photo, tmp_path):
+    torch.manual_seed(0)
+    model = SSD(standard_spec("ssd300", ["a", "b"], input_size=(64, 80)))
+    for head in model.score_heads:
+        head.weight.data *= 10
+    options = {"score_threshold": 0.01, "max_detections": 10}
+    path = export(model, tmp_path / "model.onnx", **options)
+    assert assert_agrees(path, model, [photo(seed, (80, 64)) for seed in range(3)], **options) == [10] * 3
+    path.unlink()
 
 
 def test_fixed_size_and_no_detections_at_all(weights, photo, tmp_path):

@@ -124,6 +124,13 @@ def test_unreadable_sources_are_reported_and_the_rest_done(ssd, weights, detecto
     assert len(good["boxes"]) > 0
 
 
+def test_a_phones_photographs_are_not_skipped_in_silence(detector, photo, tmp_path):
+    photo().save(tmp_path / "a.jpg")
+    (tmp_path / "b.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.warns(UserWarning, match="b.HEIC: cannot read the image"):
+        assert len(predict(detector, tmp_path)) == 2
+
+
 def test_drawings_replace_neither_originals_nor_each_other(detector, photo, tmp_path):
     (tmp_path / "sub").mkdir()
     names = ["a-2.jpg", "a.jpg", "a.png", "sub/a.jpg"]

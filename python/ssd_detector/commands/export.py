@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
@@ -12,7 +13,7 @@ from ssd_detector.thresholds import ThresholdOptions
 class Options(ThresholdOptions):
     """Write a detector as one ONNX file, from pixels to final detections."""
 
-    weights: tyro.conf.Positional[str]
+    weights: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="WEIGHTS")]
     """As for `ssd predict`."""
     out: Path
     """The file to write, ending in .onnx."""

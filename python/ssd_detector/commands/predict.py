@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -18,9 +18,9 @@ from ssd_detector.thresholds import ThresholdOptions
 class Options(ThresholdOptions):
     """Detect objects in pictures and video. The exit status is 1 if any source could not be read."""
 
-    weights: tyro.conf.Positional[str]
+    weights: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="WEIGHTS")]
     """A weights file, a torchvision or ssd.pytorch SSD300 checkpoint, or `coco` for torchvision's published model."""
-    sources: tyro.conf.Positional[list[str]]
+    sources: Annotated[list[str], tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE...")]
     """Pictures, videos and folders of them."""
     out: Path | None = None
     """Draw the detections into this folder, as NAME.detections.jpg or NAME.detections.mp4."""

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
-from ssd_detector.data.images import IMAGE_SUFFIXES, upright_rgb
+from ssd_detector.data.images import IMAGE_SUFFIXES
 from ssd_detector.detector import as_pixels
 from ssd_detector.errors import UserError
 from ssd_detector.prediction.video import VIDEO_SUFFIXES, VideoReader
 
 # Drawn files carry this before their suffix, so that they can neither replace an original nor be taken for one.
 DRAWN_MARK = ".detections"
+# Pillow cannot read a phone's HEIC photographs, but a folder of them deserves a report, not silence.
+_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,6 @@ def _flatten(sources: Any) -> Iterator[Any]:
 
 def _copy_pixels(picture: Any) -> Tensor:
     """Copy at once, since a generator may reuse or close what it gave."""
-    if isinstance(picture, Image.Image):
-        return as_pixels(upright_rgb(picture))
     return as_pixels(picture.detach().to("cpu", copy=True) if isinstance(picture, Tensor) else picture)
 
 
@@ -94,7 +93,7 @@ def _list_files(source: str) -> list[tuple[str, Path] | Item]:
 
 def _is_original(name: str) -> bool:
     stem, suffix = os.path.splitext(name.lower())
-    return (suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES) and name[0] != "." and not stem.endswith(DRAWN_MARK)
+    return suffix in _SUFFIXES and name[0] != "." and not stem.endswith(DRAWN_MARK)
 
 
 def _frames(path: str, stem: Path) -> Iterator[Item]:
