@@ -41,9 +41,13 @@ function(add_instruction_set name)
   set_target_properties(ssd_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(ssd_${name} PRIVATE csrc)
   target_compile_definitions(ssd_${name} PRIVATE SSD_ISA=${name})
-  # GCC 12 takes its own AVX-512 intrinsics for reads of uninitialised memory.
-  target_compile_options(ssd_${name} PRIVATE -Wno-psabi "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>"
-                                             ${ARGN})
+  target_compile_options(ssd_${name} PRIVATE -Wno-psabi ${ARGN})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Interleaves independent chains of vector arithmetic, which GCC does not do on x86 unasked.
+    target_compile_options(ssd_${name} PRIVATE -fschedule-insns -fsched-pressure)
+    # GCC 12 takes its own AVX-512 intrinsics for reads of uninitialised memory.
+    target_compile_options(ssd_${name} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
   if(OpenMP_CXX_FOUND)
     target_link_libraries(ssd_${name} PRIVATE OpenMP::OpenMP_CXX)
   endif()
@@ -52,7 +56,7 @@ endfunction()
 
 if(SSD_EXT_CUDA_SHIM)
   include(tests/cuda_shim/shim.cmake)
-elseif(EXISTS ${CMAKE_SOURCE_DIR}/csrc/cuda.cmake)
+else()
   include(csrc/cuda.cmake)
 endif()
 if(TARGET ssd_cuda)

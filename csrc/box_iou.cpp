@@ -1,4 +1,4 @@
-// One side is laid out in vectors, and each box of the other side is broadcast against it.
+// A thread lays out a stretch of b in vectors, short enough for its cache, and broadcasts boxes of a against it.
 #include "box_iou.h"
 
 #include "cpu/matrix.h"
@@ -10,53 +10,45 @@
 namespace ssd::SSD_ISA {
 namespace {
 
-// Vectors run along b, and so along the rows of the result. A thread owns a stretch of b short enough for its cache.
+// Rows `begin` to `end` of the result, for the stretch of b that is in `tiles`.
 template <class T>
-void iou_along_rows(const Matrix<T>& a, const Matrix<T>& b, T* out, int threads) {
-  constexpr int64_t kTiles = 256, kStretch = kTiles * kLanes<T>;
-  const int64_t rows = a.rows(), columns = b.rows();
-  for_ranges(divide_up(columns, kStretch) * rows, threads, [&](int64_t begin, int64_t end) {
-    MeasuredBox<Vec<T>> tiles[kTiles];
-    while (begin < end) {
-      const int64_t first = begin / rows * kStretch, count = min(kStretch, columns - first);
-      for (int64_t i = 0; i < count; i += kLanes<T>) tiles[i / kLanes<T>] = measure(b.boxes(first + i));
-      for (int64_t row = begin % rows; row < rows && begin < end; ++row, ++begin) {
-        const MeasuredBox<Vec<T>> box = splat_box(measure(a.box(row)));
-        T* target = out + row * columns + first;
-        const int64_t whole = count / kLanes<T>, rest = count % kLanes<T>;
-        for (int64_t tile = 0; tile < whole; ++tile) store(target + tile * kLanes<T>, iou(box, tiles[tile]));
-        if (rest) store_first(target + whole * kLanes<T>, iou(box, tiles[whole]), rest);
-      }
+void iou_rows(const Matrix<T>& a, int64_t begin, int64_t end, const MeasuredBox<Vec<T>>* tiles, int64_t count, T* out,
+              int64_t columns) {
+  const int64_t whole = count / kLanes<T>, rest = count % kLanes<T>;
+  // A row's last vector may spill into the rows that this thread writes next.
+  const int64_t spill_end = count == columns ? end - divide_up(kLanes<T>, columns) : begin;
+  for (int64_t first = begin; first < end; first += kLanes<T>) {
+    const MeasuredBox<Vec<T>> boxes = measure(a.boxes(first));
+    for (int64_t row = first, last = min(first + kLanes<T>, end); row < last; ++row) {
+      const MeasuredBox<Vec<T>> box = splat_box(box_in_lane(boxes, row - first));
+      T* target = out + row * columns;
+      const Lookahead next = {reinterpret_cast<uintptr_t>(target) + 2048, SSD_VECTOR_BYTES};
+#pragma GCC unroll 4
+      for (int64_t tile = 0; tile < whole; ++tile)
+        next.fetch(tile), store(target + tile * kLanes<T>, iou(box, tiles[tile]));
+      if (rest) store_first(target + whole * kLanes<T>, iou(box, tiles[whole]), row < spill_end ? kLanes<T> : rest);
     }
-  });
-}
-
-// For a b too short to fill vectors: they run along a instead.
-template <class T>
-void iou_along_columns(const Matrix<T>& a, const Matrix<T>& b, T* out, int threads) {
-  const int64_t columns = b.rows();
-  MeasuredBox<T> others[kLanes<T>];
-  for (int64_t column = 0; column < columns; ++column) others[column] = measure(b.box(column));
-  for_ranges(divide_up(a.rows(), kLanes<T>), threads, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin * kLanes<T>; first < end * kLanes<T>; first += kLanes<T>) {
-      const MeasuredBox<Vec<T>> tile = measure(a.boxes(first));
-      const int count = min<int64_t>(kLanes<T>, a.rows() - first);
-      for (int64_t column = 0; column < columns; ++column) {
-        const Vec<T> overlap = iou(tile, splat_box(others[column]));
-        for (int lane = 0; lane < count; ++lane) out[(first + lane) * columns + column] = overlap[lane];
-      }
-    }
-  });
+  }
 }
 
 template <class T>
 void box_iou_in(const BoxIouArgs& args, int threads) {
+  constexpr int64_t kTiles = 8192 / SSD_VECTOR_BYTES, kStretch = kTiles * kLanes<T>;
   const Matrix<T> a(args.a, 0), b(args.b, 0);
-  const int64_t pairs = a.rows() * b.rows();
-  if (pairs == 0) return;
-  prefer_huge_pages(args.out.data, pairs * sizeof(T));
-  threads = threads_for(pairs * 0.15 + a.rows() + b.rows(), threads);
-  (b.rows() < kLanes<T> ? iou_along_columns<T> : iou_along_rows<T>)(a, b, args.out.as<T>(), threads);
+  const int64_t rows = a.rows(), columns = b.rows(), stretches = divide_up(columns, kStretch);
+  if (rows == 0 || columns == 0) return;
+  const int64_t stretch = divide_up(divide_up(columns, stretches), kLanes<T>) * kLanes<T>;
+  prefer_huge_pages(args.out.data, rows * columns * sizeof(T));
+  for_ranges(stretches * rows, threads_for(rows * (2 + columns * 0.1), threads), [&](int64_t begin, int64_t end) {
+    MeasuredBox<Vec<T>> tiles[kTiles];
+    while (begin < end) {
+      const int64_t first = begin / rows * stretch, count = min(stretch, columns - first);
+      const int64_t row = begin % rows, row_count = min(rows - row, end - begin);
+      for (int64_t i = 0; i < count; i += kLanes<T>) tiles[i / kLanes<T>] = measure(b.boxes(first + i));
+      iou_rows(a, row, row + row_count, tiles, count, args.out.as<T>() + first, columns);
+      begin += row_count;
+    }
+  });
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ class ImageDetector {
     const int64_t limit = args_.out.scores.size[2];
     const Matrix<T> scores(args_.scores, image);
     int64_t kept = 0;
-    if (limit > 0) candidates_.start(scores, threads_);
+    if (limit > 0) candidates_.start(scores, band_size(limit, 0, 0), threads_);
     for (int64_t walked = 0; kept < limit && !candidates_.exhausted();) {
       const int64_t wanted = band_size(limit - kept, walked, kept), added = candidates_.next_band(wanted, keys_, kept);
       walked += max(added, wanted / 2);  // bands must grow even if top_k rejects what they hold

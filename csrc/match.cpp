@@ -1,4 +1,5 @@
-// A thread owns an image. Each box visits only the groups of priors whose IoU bound can matter to it.
+// A thread owns an image, or in a small batch a stretch of its priors. Each box visits only the groups of priors whose
+// IoU bound can matter to it.
 #include "match.h"
 
 #include <algorithm>
@@ -13,11 +14,14 @@ namespace {
 template <class T>
 class ImageMatcher {
  public:
-  ImageMatcher(const MatchArgs& args, const PriorGroups<T>& priors)
-      : args_(args), priors_(priors), threshold_(args.threshold), ignore_threshold_(args.ignore_threshold) {
+  ImageMatcher(const MatchArgs& args, const PriorGroups<T>& priors, int threads)
+      : args_(args),
+        priors_(priors),
+        threads_(threads),
+        threshold_(args.threshold),
+        ignore_threshold_(args.ignore_threshold) {
     leaders_.zeros(priors.group_count);
     touched_.zeros(priors.block_count);
-    bounds_.reserve(priors.block_count);
     if (args.force == Force::ties) tied_.zeros(priors.group_count);
   }
 
@@ -28,13 +32,7 @@ class ImageMatcher {
     read_boxes(Matrix<T>::ground_truth(args_.targets, image));
     if (boxes_.empty()) return;
 
-    for (Claimant& claimant : boxes_) {
-      const T best_seen = offer_to_priors(claimant);
-      if (args_.force == Force::none || (args_.force == Force::ties && best_seen >= threshold_ && best_seen > 0))
-        continue;
-      find_best_prior<false>(claimant, best_seen);
-      if (args_.force == Force::ties) mark_ties(claimant);
-    }
+    meet_priors();
     apply_thresholds();
     if (args_.force == Force::bipartite) pair_off();
     if (args_.force == Force::ties) give_tied_priors_their_best();
@@ -49,12 +47,23 @@ class ImageMatcher {
   using V = Vec<T>;
   static constexpr int kWidth = kLanes<T>;
 
-  // A usable box, and the prior that it claims if iou > 0.
-  struct Claimant {
-    MeasuredBox<T> box;
-    int32_t index;
+  // Blocks of priors that stay in the cache while every box visits them.
+  static constexpr int64_t kStretch = 16384 / (kWidth * kWidth);
+
+  // A box's best prior, if iou > 0.
+  struct Claim {
     T iou;
     int32_t prior;
+
+    void improve(const Claim& other) {
+      if (other.iou > iou || (other.iou == iou && other.prior < prior)) *this = other;
+    }
+  };
+
+  // A usable box.
+  struct Claimant : Claim {
+    MeasuredBox<T> box;
+    int32_t index;
   };
 
   // For each prior of a group, the best box so far, as a position in boxes_. All zero between uses.
@@ -78,26 +87,67 @@ class ImageMatcher {
     boxes_.clear();
     for (int32_t index = 0; index < rows.rows(); ++index) {
       const Box<T> box = rows.box(index);
-      if (is_usable(box)) boxes_.push_back({measure(box), index, 0, 0});
+      if (is_usable(box)) boxes_.push_back({{0, 0}, measure(box), index});
     }
   }
 
-  // Lets the box lead the priors where it may reach a threshold. Leaves its bounds in bounds_, and returns the best IoU
-  // that it met.
-  T offer_to_priors(const Claimant& claimant) {
-    const MeasuredBox<V> box = splat_box(claimant.box);
-    const int32_t position = position_of(claimant);
-    V best = {};
-    for (int64_t block = 0; block < priors_.block_count; ++block) {
-      const Lanes groups = reaching(bounds_[block] = priors_.iou_bound(block, box), ignore_threshold_);
+  // `best` holds a group where Leaders has a box.
+  static SSD_SHARED Claim best_of(const Leaders& best) {
+    const T top = reduce_max(best.iou);
+    const IntVec<T> priors = best.box * kWidth + lane_numbers<Int<T>>();
+    return {top,
+            static_cast<int32_t>(reduce_min(best.iou == top ? priors : splat(std::numeric_limits<Int<T>>::max())))};
+  }
+
+  // Finds each prior's leader, where that may reach a threshold, and each box's claim.
+  void meet_priors() {
+    const int64_t count = boxes_.size(), stretches = divide_up(priors_.block_count, kStretch);
+    const int shares = min<int64_t>(threads_for(count * priors_.prior_count * 0.02, threads_), stretches);
+    claims_.zeros(shares * count);
+    in_parallel(shares, [&](int share, int) {
+      for (int64_t stretch = share; stretch < stretches; stretch += shares) {
+        const int64_t begin = stretch * kStretch, end = min(begin + kStretch, priors_.block_count);
+        for (int32_t position = 0; position < count; ++position) {
+          meet_stretch(position, begin, end, claims_[share * count + position]);
+        }
+      }
+    });
+    for (int64_t i = 0; i < shares * count; ++i) boxes_[i % count].improve(claims_[i]);
+  }
+
+  SSD_SHARED void meet_stretch(int32_t position, int64_t begin, int64_t end, Claim& claim) {
+    const MeasuredBox<V> box = splat_box(boxes_[position].box);
+    V bounds[kStretch];
+    Leaders best = {};
+    for (int64_t block = begin; block < end; ++block) {
+      const Lanes groups = reaching(bounds[block - begin] = priors_.iou_bound(block, box), ignore_threshold_);
       touched_[block] |= groups;
       for_each_lane(groups, [&](int lane) {
-        const V overlap = iou(priors_[block * kWidth + lane], box);
-        leaders_[block * kWidth + lane].challenge(overlap, position);
-        best = max(best, overlap);
+        const int64_t group = block * kWidth + lane;
+        const V overlap = iou(priors_[group], box);
+        leaders_[group].challenge(overlap, position), best.challenge(overlap, group);
       });
     }
-    return reduce_max(best);
+    if (args_.force == Force::none) return;
+    claim.improve(best_of(best));
+    if (claim.iou >= ignore_threshold_) return;
+    const auto unvisited = [&](int64_t block) {
+      return bounds[block - begin] < ignore_threshold_ ? bounds[block - begin] : V{};
+    };
+    claim.improve(search(begin, end, claim.iou, unvisited, [&](int64_t group) { return iou(priors_[group], box); }));
+  }
+
+  // The best of overlap(group) in these blocks, if it reaches `floor`.
+  template <class Bound, class Overlap>
+  static SSD_SHARED Claim search(int64_t begin, int64_t end, T floor, const Bound& bound, const Overlap& overlap) {
+    Leaders best = {};
+    for (int64_t block = begin; block < end; ++block) {
+      const Lanes groups = reaching(bound(block), floor);
+      if (!groups) continue;
+      for_each_lane(groups, [&](int lane) { best.challenge(overlap(block * kWidth + lane), block * kWidth + lane); });
+      floor = max(floor, reduce_max(best.iou));
+    }
+    return best_of(best);
   }
 
   void apply_thresholds() {
@@ -116,31 +166,16 @@ class ImageMatcher {
     }
   }
 
-  // The box's best prior, given that it reaches `floor`. If kContested, only among priors whose leader it beats, and
-  // bounds_ is not its own.
-  template <bool kContested>
-  void find_best_prior(Claimant& claimant, T floor) {
+  // Moves the box's claim to its best prior among those whose leader it beats.
+  void claim_again(Claimant& claimant) {
     const MeasuredBox<V> box = splat_box(claimant.box);
     const Int<T> position = position_of(claimant);
-    Leaders best = {};  // whose `box` is a group here
-    for (int64_t block = 0; block < priors_.block_count; ++block) {
-      const Lanes groups = reaching(kContested ? priors_.iou_bound(block, box) : bounds_[block], floor);
-      if (!groups) continue;
-      for_each_lane(groups, [&](int lane) {
-        const int64_t group = block * kWidth + lane;
-        V overlap = iou(priors_[group], box);
-        if constexpr (kContested) {
-          const Leaders& holders = leaders_[group];
-          const V if_tied = holders.box > position ? overlap : V{};
-          overlap = overlap > holders.iou ? overlap : overlap == holders.iou ? if_tied : V{};
-        }
-        best.challenge(overlap, group);
-      });
-      floor = max(floor, reduce_max(best.iou));
-    }
-    claimant.iou = reduce_max(best.iou);
-    const IntVec<T> priors = best.box * kWidth + lane_numbers<Int<T>>();
-    claimant.prior = reduce_min(best.iou == claimant.iou ? priors : splat(std::numeric_limits<Int<T>>::max()));
+    const auto bound = [&](int64_t block) { return priors_.iou_bound(block, box); };
+    static_cast<Claim&>(claimant) = search(0, priors_.block_count, 0, bound, [&](int64_t group) {
+      const Leaders& holders = leaders_[group];
+      const V overlap = iou(priors_[group], box), if_tied = holders.box > position ? overlap : V{};
+      return overlap > holders.iou ? overlap : overlap == holders.iou ? if_tied : V{};
+    });
   }
 
   // Deferred acceptance: a box takes its best prior among those whose holder it beats, and the holder tries again.
@@ -162,17 +197,17 @@ class ImageMatcher {
           if (held == 0) break;
           suitor = holder;
         }
-        find_best_prior<true>(*suitor, 0);
+        claim_again(*suitor);
       }
     }
     for (const Claimant& claimant : boxes_) leaders_[claimant.prior / kWidth] = Leaders{};
   }
 
   void mark_ties(const Claimant& claimant) {
-    if (claimant.iou == 0) return;
+    if (claimant.iou == 0 || claimant.iou >= threshold_) return;  // such priors have their best box already
     const MeasuredBox<V> box = splat_box(claimant.box);
     for (int64_t block = 0; block < priors_.block_count; ++block) {
-      for_each_lane(reaching(bounds_[block], claimant.iou), [&](int lane) {
+      for_each_lane(reaching(priors_.iou_bound(block, box), claimant.iou), [&](int lane) {
         const int64_t group = block * kWidth + lane;
         const Lanes tied = lanes_of(iou(priors_[group], box) == claimant.iou);
         if (tied && !tied_[group]) tied_groups_.push_back(group);
@@ -182,6 +217,7 @@ class ImageMatcher {
   }
 
   void give_tied_priors_their_best() {
+    for (const Claimant& claimant : boxes_) mark_ties(claimant);
     for (const int64_t group : tied_groups_) {
       Leaders best = {};
       for (const Claimant& claimant : boxes_)
@@ -193,6 +229,7 @@ class ImageMatcher {
 
   const MatchArgs& args_;
   const PriorGroups<T>& priors_;
+  const int threads_;
   const T threshold_, ignore_threshold_;
   int64_t* out_ = nullptr;
   std::vector<Claimant> boxes_;
@@ -200,7 +237,7 @@ class ImageMatcher {
   std::vector<int64_t> tied_groups_;
   Buffer<Leaders> leaders_;
   Buffer<Lanes> touched_, tied_;
-  Buffer<V> bounds_;
+  Buffer<Claim> claims_;
 };
 
 template <class T>
@@ -210,8 +247,8 @@ void match_in(const MatchArgs& args, int threads) {
   prefer_huge_pages(args.out.data, images * prior_count * sizeof(int64_t));
   const PriorGroups<T> priors(Matrix<T>(args.priors, 0), threads);
   const double box_count = args.targets.boxes.size[0] * args.targets.boxes.size[1];
-  for_items(images, threads_for(prior_count * (images * 0.2 + box_count * 0.05), threads),
-            [&] { return ImageMatcher<T>(args, priors); });
+  const ThreadSplit split(images, threads_for(prior_count * (images * 0.2 + box_count * 0.05), threads));
+  for_items(images, split.across, [&] { return ImageMatcher<T>(args, priors, split.within); });
 }
 
 }  // namespace

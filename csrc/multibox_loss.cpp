@@ -115,7 +115,8 @@ class LossForward {
       V target = tile[0];
       for_each_lane(kinds_of<T>(image.matches, first, count).positive,
                     [&](int lane) { target[lane] = tile[image.columns[first + lane]][lane]; });
-      const V top = largest<V>(tile, 0, columns), loss = log(exponentiate<V>(tile, columns, top)) - (target - top);
+      const V top = largest<V>(tile, 0, columns),
+              loss = log(exponentiate<V>(tile, columns, top, image.logits.after(first))) - (target - top);
       nan |= lanes_of(loss != loss);
       store(losses + first, loss);
     }
@@ -139,7 +140,10 @@ class LossBackward {
     const LossImage<T> image(args_.terms, index);
     const Matrix<T> logits_gradient(args_.logits_gradient, index), offsets_gradient(args_.offsets_gradient, index);
     const T* scales = args_.terms.scales.as<T>();
-    logits_gradient.fill(scales[0] * 0, threads_), offsets_gradient.fill(scales[1] * 0, threads_);  // 0, or NaN
+    const View& whole = args_.logits_gradient;
+    const bool outgrows_cache = whole.size[0] * whole.stride[0] * element_size(whole.dtype) > (16 << 20);
+    logits_gradient.fill(scales[0] * 0, outgrows_cache, threads_);  // 0, or NaN
+    offsets_gradient.fill(scales[1] * 0, outgrows_cache, threads_);
 
     const int64_t count = image.logits.rows(), columns = image.logits.columns();
     int32_t *const chosen = chosen_.reserve(count), *end = chosen;
@@ -157,6 +161,7 @@ class LossBackward {
     for (const int32_t* rows = chosen; rows < end; rows += kLanes<T>) {
       const int lanes = min<int64_t>(kLanes<T>, end - rows);
       image.logits.gather_tile(rows, tile);
+      for (int lane = 0; lane < lanes; ++lane) logits_gradient.prefetch(rows[lane]);
       softmax(tile, columns);
       for (int lane = 0; lane < lanes; ++lane) tile[min<int64_t>(image.columns[rows[lane]], columns - 1)][lane] -= 1;
       for (int64_t column = 0; column < columns; ++column) tile[column] *= class_weight;

@@ -21,9 +21,8 @@ def main() -> int:
     print(f"CUDA kernels: {kernels.cuda or 'not built'}")
     failures = 0
     for device in _devices():
-        print(
-            f"\n{device}: {'no kernels, so the twins run' if lacks_kernels(x=torch.empty(0, device=device)) else 'kernels'}"
-        )
+        runs_twins = lacks_kernels(probe=torch.empty(0, device=device))
+        print(f"\n{device}: {'no kernels, so the twins run' if runs_twins else 'kernels'}")
         for (name, check), twin_check in zip(_checks(device).items(), _checks("cpu").values(), strict=True):
             try:
                 found, expected = check(ssd_ext), twin_check(ssd_ext.reference)

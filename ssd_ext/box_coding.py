@@ -59,7 +59,7 @@ def _define_coding(
         return shape
 
     def allocate(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        return rows.new_empty(tuple(check(rows, priors, variances)), dtype=result_type(rows, priors))
+        return rows.new_empty(*check(rows, priors, variances), dtype=result_type(rows, priors))
 
     def run(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
         return _launch(forward_coding, rows, priors, rows, variances, allocate(rows, priors, variances))
@@ -84,10 +84,12 @@ def _define_coding(
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return backward_op(upstream, *ctx.saved_tensors, ctx.variances), None, None
 
-    define_gradient(name, save, backward)
+    run_with_gradient = define_gradient(name, run, save, backward)
 
     def call(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        if is_direct(rows, priors) and not (rows.requires_grad and torch.is_grad_enabled()):
+        if is_direct(rows, priors):
+            if rows.requires_grad:
+                return run_with_gradient(rows, priors.detach(), variances)
             return run(rows, priors, variances)
         check(rows, priors, variances)
         if lacks_kernels(**{rows_name: rows}, priors=priors):

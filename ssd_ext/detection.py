@@ -158,10 +158,10 @@ def _check_detect(
 def _new_detections(like: Tensor, batch: int, rows: int, real: torch.dtype) -> tuple[Tensor, ...]:
     new = like.new_empty
     return (
-        new((batch, rows, 4), dtype=real),
-        new((batch, rows), dtype=real),
-        new((batch, rows), dtype=torch.int64),
-        new((batch, rows), dtype=torch.int64),
+        new(batch, rows, 4, dtype=real),
+        new(batch, rows, dtype=real),
+        new(batch, rows, dtype=torch.int64),
+        new(batch, rows, dtype=torch.int64),
         new(batch, dtype=torch.int64),
     )
 

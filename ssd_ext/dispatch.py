@@ -32,14 +32,28 @@ def define(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -
     return getattr(torch.ops.ssd_ext, name).default
 
 
-def define_gradient(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    """Make an op differentiable, once: differentiating ``ssd_ext::NAME_backward`` raises rather than gives zeros."""
+def define_gradient(
+    name: str, run: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Make an op differentiable, once: differentiating ``ssd_ext::NAME_backward`` raises rather than gives zeros.
+
+    Returns:
+        ``run`` with that gradient, for calls that skip the dispatcher.
+    """
 
     def refuse(ctx: Any, *upstream: Tensor) -> None:
         raise RuntimeError(f"ssd_ext.{name} has no second derivative; ssd_ext.reference.{name} has")
 
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        save(ctx, inputs, output)
+        return output
+
     torch.library.register_autograd(f"ssd_ext::{name}", backward, setup_context=save, lib=_library)
     torch.library.register_autograd(f"ssd_ext::{name}_backward", refuse, lib=_library)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"ssd_ext_{name}", (torch.autograd.Function,), methods)
+    return function.apply
 
 
 def is_direct(*tensors: Tensor) -> bool:

@@ -11,6 +11,7 @@ from ssd_ext.checks import check_variances, head_shape, result_type, shape_error
 from ssd_ext.dispatch import define, define_gradient, is_direct, kernels, lacks_kernels
 from ssd_ext.matching import match_joined
 from ssd_ext.mining import check_mining
+from ssd_ext.recycling import empty_recycled
 from ssd_ext.results import MultiboxLoss
 from ssd_ext.targets import batch_size, join_boxes, join_labels
 
@@ -49,19 +50,21 @@ def multibox_loss(
     """
     joined, counts = join_boxes(boxes, priors)
     joined_labels = join_labels(labels, counts, joined)
-    _check(logits, offsets, priors, joined, joined_labels, matches, counts, ratio, min_negatives, variances)
-    if lacks_kernels(
+    options = (counts, ratio, min_negatives, variances)
+    _check(logits, offsets, priors, joined, joined_labels, matches, *options)
+    direct = is_direct(logits, offsets, priors, joined, joined_labels, priors if matches is None else matches)
+    if not direct and lacks_kernels(
         logits=logits, offsets=offsets, priors=priors, boxes=joined, labels=joined_labels, matches=matches
     ):
         return reference.multibox_loss(
             logits, offsets, priors, boxes, labels,
             matches=matches, ratio=ratio, min_negatives=min_negatives, variances=variances,
         )  # fmt: skip
+    if priors.requires_grad or joined.requires_grad:
+        priors, joined = priors.detach(), joined.detach()
     matches = match_joined(priors, joined, counts) if matches is None else matches
-    tensors = (logits, offsets, priors.detach(), joined.detach(), joined_labels, matches)
-    needs_gradient = torch.is_grad_enabled() and (logits.requires_grad or offsets.requires_grad)
-    run = _run if not needs_gradient and is_direct(*tensors) else _op
-    classification, localization, _, _ = run(*tensors, counts, ratio, min_negatives, variances)
+    run = _run_with_gradient if direct else _op
+    classification, localization, _, _ = run(logits, offsets, priors, joined, joined_labels, matches, *options)
     return MultiboxLoss(classification, localization)
 
 
@@ -93,7 +96,7 @@ def _allocate(logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, *r
     shape = _check(logits, offsets, priors, boxes, *rest)
     real = result_type(logits, offsets, priors, boxes)
     new = logits.new_empty
-    return new((), dtype=real), new((), dtype=real), new(shape, dtype=torch.int32), new(2, dtype=real)
+    return new((), dtype=real), new((), dtype=real), new(*shape, dtype=torch.int32), new(2, dtype=real)
 
 
 def _run(
@@ -125,7 +128,8 @@ def _allocate_backward(
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    gradients = _allocate_backward(*arguments)
+    logits_gradient, offsets_gradient = _allocate_backward(*arguments)
+    gradients = (empty_recycled(logits_gradient), offsets_gradient)
     *upstream, logits, offsets, priors, boxes, matches, columns, scales, counts, variances = arguments
     matches, columns, scales = matches.long().contiguous(), columns.contiguous(), scales.contiguous()
     terms = (logits, offsets, priors, boxes, counts, matches, *variances, columns, scales)
@@ -144,7 +148,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     weights = [saved[-1].new_zeros(()) if weight is None else weight for weight in upstream[:2]]
-    return *_backward_op(*weights, *saved, ctx.counts, ctx.variances), *[None] * 8
+    run = _backward_op if torch.is_grad_enabled() or not is_direct(*weights, *saved) else _run_backward
+    return *run(*weights, *saved, ctx.counts, ctx.variances), *[None] * 8
 
 
 _op = define(
@@ -160,4 +165,4 @@ _backward_op = define(
     _run_backward,
     _allocate_backward,
 )
-define_gradient("multibox_loss", _save, _backward)
+_run_with_gradient = define_gradient("multibox_loss", _run, _save, _backward)

@@ -68,7 +68,7 @@ def _allocate(
     priors: Tensor, boxes: Tensor, counts: list[int] | None, threshold: float, ignore_threshold: float, force: str
 ) -> Tensor:
     shape = _check(priors, boxes, counts, threshold, ignore_threshold, force)
-    return priors.new_empty(shape, dtype=torch.int64)
+    return priors.new_empty(*shape, dtype=torch.int64)
 
 
 def _run(
@@ -80,7 +80,8 @@ def _run(
 
 
 _op = define(
-    "match(Tensor priors, Tensor boxes, SymInt[]? counts, float threshold, float ignore_threshold, str force) -> Tensor",
+    "match(Tensor priors, Tensor boxes, SymInt[]? counts, float threshold, float ignore_threshold, str force)"
+    " -> Tensor",
     _run,
     _allocate,
 )

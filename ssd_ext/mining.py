@@ -56,7 +56,7 @@ def _check(loss: Tensor, matches: Tensor, ratio: float, min_negatives: int) -> t
 
 def _allocate(loss: Tensor, matches: Tensor, ratio: float, min_negatives: int) -> Tensor:
     shape = _check(loss, matches, ratio, min_negatives)
-    return loss.new_empty(shape, dtype=torch.bool)
+    return loss.new_empty(*shape, dtype=torch.bool)
 
 
 def _run(loss: Tensor, matches: Tensor, ratio: float, min_negatives: int) -> Tensor:

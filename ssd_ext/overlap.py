@@ -37,7 +37,7 @@ def _without_gradient(name: str, boxes: Tensor) -> Tensor:
 
 
 def _allocate(a: Tensor, b: Tensor) -> Tensor:
-    return a.new_empty((box_count("a", a), box_count("b", b)), dtype=result_type(a, b))
+    return a.new_empty(box_count("a", a), box_count("b", b), dtype=result_type(a, b))
 
 
 def _run(a: Tensor, b: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Detections(NamedTuple):
     counts: Tensor  # [B] int64
 
     def to_list(self) -> list[dict[str, Tensor]]:
-        """Give one dict of ``boxes``, ``scores`` and ``labels`` per image, as torchvision does. Waits for the device."""
+        """Give torchvision's dict of ``boxes``, ``scores`` and ``labels`` for each image. Waits for the device."""
         return [
             {"boxes": self.boxes[i, :count], "scores": self.scores[i, :count], "labels": self.labels[i, :count]}
             for i, count in enumerate(self.counts.tolist())

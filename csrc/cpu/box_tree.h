@@ -7,6 +7,7 @@
 
 #include "cpu/matrix.h"
 #include "cpu/memory.h"
+#include "cpu/outline.h"
 #include "cpu/simd_math.h"
 #include "cpu/sort.h"
 
@@ -51,24 +52,6 @@ class BoxTree {
     V least[kBounds];
   };
 
-  // What IoU > t demands of two boxes. Along each axis they overlap by more than t / (1 + t) of their two lengths, so
-  // their cores, inset by that share, meet. And their lengths are within a factor t of each other.
-  template <class X>
-  struct Outline {
-    X x1, y1, x2, y2, width, height, ratio;
-
-    SSD_SHARED Outline(const Box<X>& box, T threshold) : width(box.x2 - box.x1), height(box.y2 - box.y1) {
-      using M = Math<X>;
-      // The slack covers IoU's rounding, except where areas are so small that they lose digits.
-      const T t = threshold * T(0.9999);
-      const auto is_precise = width * height * t > T(1e-30);
-      ratio = is_precise ? M::constant(t) : M::constant(0);
-      const X inset = is_precise ? M::constant(t / (1 + t)) : M::constant(0);
-      x1 = box.x1 + inset * width, x2 = box.x2 - inset * width;
-      y1 = box.y1 + inset * height, y2 = box.y2 - inset * height;
-    }
-  };
-
   static SSD_SHARED Box<V> gather(const Box<T>* boxes, const int64_t* keys, int32_t first, int32_t count) {
     int32_t rows[kWidth];
     for (int lane = 0; lane < kWidth; ++lane) rows[lane] = id_of(keys[min(first + lane, count - 1)]);
@@ -86,10 +69,10 @@ class BoxTree {
     return index;
   }
 
-  // 0 for lengths under 2, then one more for each doubling, up to 7.
+  // 0 for lengths under 2, then one more for each doubling, up to 31.
   static SSD_SHARED IntVec<T> size_band(V length) {
     constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
-    return ((IntVec<T>)min(max(length, splat<T>(1)), splat<T>(255)) - (IntVec<T>)splat<T>(1)) >> kFractionBits;
+    return ((IntVec<T>)min(max(length, splat<T>(1)), splat<T>(0x1p31)) - (IntVec<T>)splat<T>(1)) >> kFractionBits;
   }
 
   // Sorts by size band, then along the curve. Boxes that crowd one cell, as outliers make them, get a curve of their
@@ -100,16 +83,18 @@ class BoxTree {
     const auto centre = [](V low, V high) { return T(0.25) * low + T(0.25) * high; };
     Box<V>* tiles = tiles_.reserve(divide_up(count, kWidth));
     Box<V> hull = {splat(kInfinity<T>), splat(kInfinity<T>), splat(-kInfinity<T>), splat(-kInfinity<T>)};
+    V shortest = splat(kInfinity<T>);
     for (int32_t first = 0; first < count; first += kWidth) {
       const Box<V> tile = tiles[first / kWidth] = gather(boxes, keys, first, count);
       const V x = centre(tile.x1, tile.x2), y = centre(tile.y1, tile.y2);
       hull = {min(hull.x1, x), min(hull.y1, y), max(hull.x2, x), max(hull.y2, y)};
+      shortest = min(shortest, min(tile.x2 - tile.x1, tile.y2 - tile.y1));
     }
     const T left = reduce_min(hull.x1), top = reduce_min(hull.y1);
-    const T extent = max(reduce_max(hull.x2) - left, reduce_max(hull.y2) - top);
-    if (!(extent > 0)) return;
+    // Boxes around one centre have no extent to speak of, and differ by size alone.
+    const T extent = max(max(reduce_max(hull.x2) - left, reduce_max(hull.y2) - top), reduce_min(shortest) / 4);
 
-    const int levels = min((32 - __builtin_clz(count)) / 2 + 2, 12);
+    const int levels = min((32 - __builtin_clz(count)) / 2 + 2, 10);
     const T cells = 1 << levels, cells_per_unit = cells / extent;
     // Sizes matter only once they reach the distance that a leaf spans anyway.
     const T leaves_per_unit = std::sqrt(static_cast<T>(count) / kWidth) / extent;
@@ -119,7 +104,7 @@ class BoxTree {
     for (int32_t first = 0; first < count; first += kWidth) {
       const Box<V>& tile = tiles[first / kWidth];
       const IntVec<T> bands =
-          size_band((tile.x2 - tile.x1) * leaves_per_unit) << 3 | size_band((tile.y2 - tile.y1) * leaves_per_unit);
+          size_band((tile.x2 - tile.x1) * leaves_per_unit) << 5 | size_band((tile.y2 - tile.y1) * leaves_per_unit);
       const IntVec<T> codes = bands << 2 * levels | hilbert_index(cell(centre(tile.x1, tile.x2) - left),
                                                                   cell(centre(tile.y1, tile.y2) - top), levels);
       for (int lane = 0, end = min(kWidth, count - first); lane < end; ++lane) {

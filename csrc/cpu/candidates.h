@@ -1,7 +1,9 @@
 // Yields one image's (prior, class) candidates in bands of falling score, without scoring them all into memory.
 //
-// One pass finds each prior's best score. Priors then wait until the bands reach that score, and only then are their
-// classes scored and pooled. A detector needs the first few hundred candidates, so most priors wait for ever.
+// One pass bounds each prior's best score, from its largest logit alone. Priors then wait until the bands reach their
+// bound, and only then are their classes scored and pooled. A detector needs the first few hundred candidates, so most
+// priors wait for ever. Where classes share the score evenly, as before training, the bounds say little, and a second
+// pass replaces them with the exact best scores.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -22,36 +24,29 @@ class Candidates {
         columns_(args.scores.size[2]),
         first_class_(args.activation == Activation::softmax),
         class_bits_(columns_ > 1 ? 32 - __builtin_clz(columns_ - 1) : 0),
-        threshold_(args.selection.score_threshold),
-        hopeless_logit_(logit_below(threshold_)) {}
+        threshold_(args.selection.score_threshold) {}
 
   int32_t prior_of(Key<T> key) const { return id_of(key) >> class_bits_; }
   int32_t class_of(Key<T> key) const { return id_of(key) & ((1u << class_bits_) - 1); }
 
-  void start(const Matrix<T>& scores, int threads) {
+  // `wanted` is the size of the first band.
+  void start(const Matrix<T>& scores, int64_t wanted, int threads) {
     scores_ = &scores;
     pool_size_ = waiting_size_ = 0;
-    pooled_below_ = kLastKey<T>, is_pool_short_ = true;
     classes_in_pool_ = open_classes_ = selection_.top_k ? max(columns_ - first_class_, 0) : 0;
     if (open_classes_ == 0) return;
     std::fill_n(places_left_.reserve(columns_), columns_, selection_.top_k);
 
-    const int64_t count = scores.rows(), tiles = divide_up(count, kLanes<T>);
-    Vec<T>* best = best_.reserve(tiles);
-    for_ranges(tiles, threads, [&](int64_t begin, int64_t end) {
-      Buffer<V> tile(columns_ + kLeastTileColumns);
-      for (int64_t index = begin; index < end; ++index) {
-        scores.load_tile(index * kLanes<T>, tile);
-        best[index] = best_score(tile);
-      }
+    queue_priors(threads, [&](auto... strip) { bound_scores(strip...); });
+    pool_best_priors(wanted);
+    if (activation_ == Activation::none || waiting_size_ < 4 * wanted) return;
+    const int64_t ready = std::count_if(pool_ + 0, pool_ + pool_size_, [&](Key<T> key) { return key < pooled_below_; });
+    if (16 * ready >= wanted) return;
+    pool_size_ = 0;
+    queue_priors(threads, [&](int64_t first, int64_t count, V* bounds, V* tile) {
+      for (int64_t i = 0; i < count; ++i) bounds[i] = best_score(first + i * kLanes<T>, tile);
     });
-    Key<T>* end = waiting_.reserve(count);
-    for (int32_t first = 0; first < count; first += kLanes<T>) {
-      const V values = best[first / kLanes<T>];
-      const Lanes passing = lanes_of(values > threshold_) & first_lanes<T>(count - first);
-      end = append_keys(end, rank_of<T>(values), (lane_numbers<Int<T>>() + first) << class_bits_, passing);
-    }
-    waiting_size_ = end - waiting_;
+    pool_best_priors(wanted);
   }
 
   bool exhausted() const { return open_classes_ == 0 || pool_size_ + waiting_size_ == 0; }
@@ -80,28 +75,50 @@ class Candidates {
  private:
   using V = Vec<T>;
 
-  // A logit, or a lead over the background's, below which no score can pass. The slack covers rounding.
-  static T logit_below(double threshold) {
-    if (!(threshold > 1e-30)) return -kInfinity<T>;
-    const double score = min(threshold, 1.0) * 0.9999;
-    return std::log(score / (1 - score));
-  }
-
   static SSD_SHARED V sigmoid_of(V exp_of_negated) { return 1 / (1 + exp_of_negated); }
 
-  // Exactly the largest score that `activate` would give, or anything that does not pass if none does.
-  SSD_SHARED V best_score(V* tile) const {
-    const V top = largest(tile, first_class_, columns_);
-    if (activation_ == Activation::none) return top;
-    const V lead = activation_ == Activation::softmax ? top - tile[0] : top;
-    if (!lanes_of(lead >= hopeless_logit_) && hopeless_logit_ > -kInfinity<T>) return splat(-kInfinity<T>);
+  // At least each row's best score. A softmax score is at most the sigmoid of its lead over background.
+  void bound_scores(int64_t first, int64_t count, V* bounds, V* tile) const {
+    scores_->row_maxima(first, count, first_class_, bounds, tile);
+    if (activation_ == Activation::none) return;
+    const Matrix<T> background = scores_->first_column();
+    for (int64_t i = 0; first_class_ && i < count; ++i) bounds[i] -= background.load_column(first + i * kLanes<T>);
+    for (int64_t i = 0; i < count; ++i) {
+      bounds[i] = sigmoid_of(exp(-bounds[i])) * T(1.0001) + std::numeric_limits<T>::min();  // slack for rounding
+    }
+  }
+
+  // Exactly the largest score that `activate` would give.
+  SSD_SHARED V best_score(int64_t first, V* tile) const {
+    scores_->load_tile(first, tile);
+    const Lookahead next = scores_->after(first);
     if (activation_ == Activation::softmax) {
-      const V sum = exponentiate(tile, columns_, max(tile[0], top));
+      const V sum = exponentiate(tile, columns_, largest(tile, 0, columns_), next);
       return largest(tile, 1, columns_) / sum;
     }
     V least = splat(kInfinity<T>);
-    for (int32_t column = 0; column < columns_; ++column) least = min(exp(-tile[column]), least);
+    for (int32_t column = 0; column < columns_; ++column) next.fetch(column), least = min(exp(-tile[column]), least);
     return sigmoid_of(least);
+  }
+
+  // Makes every prior wait whose bound passes the threshold. bound(first, count, bounds, tile) covers `count` tiles.
+  template <class Bound>
+  void queue_priors(int threads, const Bound& bound) {
+    const int64_t count = scores_->rows(), tiles = divide_up(count, kLanes<T>);
+    V* bounds = bounds_.reserve(tiles);
+    for_ranges(tiles, threads, [&](int64_t begin, int64_t end) {
+      Buffer<V> tile(columns_ + kLeastTileColumns);
+      // Rows are revisited for their background, so a strip of them should stay cached. Columns want long runs.
+      const int64_t strip = scores_->is_column_major() ? 16384 / SSD_VECTOR_BYTES : max(256 / columns_, 2);
+      for (; begin < end; begin += strip) bound(begin * kLanes<T>, min(strip, end - begin), bounds + begin, tile + 0);
+    });
+    Key<T>* end = waiting_.reserve(count);
+    for (int32_t first = 0; first < count; first += kLanes<T>) {
+      const V values = bounds[first / kLanes<T>];
+      const Lanes passing = lanes_of(values > threshold_) & first_lanes<T>(count - first);
+      end = append_keys(end, rank_of<T>(values), (lane_numbers<Int<T>>() + first) << class_bits_, passing);
+    }
+    waiting_size_ = end - waiting_;
   }
 
   SSD_SHARED void activate(V* tile) const {
@@ -122,7 +139,7 @@ class Candidates {
     pooled_below_ = estimate_cut<T>(waiting_, waiting_size_, wanted);
     Key<T>* chosen = chosen_.reserve(waiting_size_);
     const int64_t count = take_below<T>(waiting_, waiting_size_, pooled_below_, chosen);
-    waiting_size_ -= count;
+    waiting_size_ -= count, is_pool_short_ = false;
 
     V* tile = tile_.reserve(columns_ + kLeastTileColumns);
     for (int64_t first = 0; first < count; first += kLanes<T>) {
@@ -133,6 +150,8 @@ class Candidates {
         priors[lane] = prior_of(key), id_bases[lane] = id_of(key);
       }
       scores_->gather_tile(priors, tile);
+      for (int64_t i = first + kLanes<T>; i < min(first + 2 * kLanes<T>, count); ++i)
+        scores_->prefetch(prior_of(chosen[i]));
       activate(tile);
       pool_tile(tile, load(id_bases), first_lanes<T>(count - first));
     }
@@ -144,7 +163,9 @@ class Candidates {
     for (int32_t column = first_class_; column < columns_; ++column) {
       Lanes passing = lanes_of(tile[column] > threshold_) & unfinished;
       if (selection_.best_class_only) passing &= lanes_of(tile[column] == best), unfinished &= ~passing;
-      if (passing && places_left_[column]) end = append_keys(end, rank_of<T>(tile[column]), id_bases | column, passing);
+      // With a compress instruction, appending nothing is cheaper than a branch that goes either way.
+      if ((SSD_VECTOR_BYTES == 64 || passing) && places_left_[column])
+        end = append_keys(end, rank_of<T>(tile[column]), id_bases | column, passing);
     }
     pool_size_ = end - pool_;
   }
@@ -152,11 +173,11 @@ class Candidates {
   const Activation activation_;
   const Selection selection_;
   const int32_t columns_, first_class_, class_bits_;
-  const T threshold_, hopeless_logit_;
+  const T threshold_;
 
   const Matrix<T>* scores_ = nullptr;
-  Buffer<V> best_, tile_;
-  Buffer<Key<T>> waiting_, chosen_;  // priors, each with its best score and class 0
+  Buffer<V> bounds_, tile_;
+  Buffer<Key<T>> waiting_, chosen_;  // priors, each with its bound and class 0
   Buffer<Key<T>> pool_;
   int64_t waiting_size_ = 0, pool_size_ = 0;
   Key<T> pooled_below_ = 0;

@@ -78,12 +78,87 @@ SSD_SHARED void transpose_quads(const Stored* const* rows, int64_t column, Vec<f
   }
 }
 
-// Through an integer, because the address may lie past the tensor.
-SSD_SHARED void prefetch(const void* base, int64_t bytes_on) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_on));
+// Streaming stores skip reading each line before overwriting it, but leave nothing in the cache.
+void write_zeros(char* begin, int64_t bytes, [[maybe_unused]] bool may_stream) {
+  char* const end = begin + bytes;
+#ifdef SSD_X86
+  if (may_stream && bytes >= 4096) {
+    const auto lead = -reinterpret_cast<uintptr_t>(begin) % 64;
+    std::memset(begin, 0, lead);
+    for (begin += lead; end - begin >= SSD_VECTOR_BYTES; begin += SSD_VECTOR_BYTES) {
+      SSD_X86(stream_ps)(reinterpret_cast<float*>(begin), Vec<float>{});
+    }
+    _mm_sfence();
+  }
+#endif
+  std::memset(begin, 0, end - begin);
+}
+
+// Lane i is the largest value in row i, from kRows long rows: a maximum along each row, then folded in pairs.
+template <class T, int kRows, class Stored>
+SSD_SHARED Vec<T> fold_rows(const Stored* row, int64_t stride, int64_t length) {
+  if constexpr (kRows == 1) {
+    const Lookahead next = {reinterpret_cast<uintptr_t>(row) + kLookaheadBytes, sizeof(Stored)};
+    // The last vector overlaps the one before, which a maximum does not mind.
+    Vec<T> top = max(load_converted<T>(row + length - kLanes<T>), splat(-kInfinity<T>));
+    next.fetch(length);
+    for (int64_t column = 0; column < length - kLanes<T>; column += kLanes<T>) {
+      next.fetch(column), top = max(load_converted<T>(row + column), top);
+    }
+    return top;
+  } else {
+    const Vec<T> a = fold_rows<T, kRows / 2>(row, stride, length);
+    const Vec<T> b = fold_rows<T, kRows / 2>(row + kRows / 2 * stride, stride, length);
+    return max(shuffle<Unzip<0>>(a, b), shuffle<Unzip<1>>(a, b));
+  }
+}
+
+// The same for `count` tiles of columns that each lie densely: a few columns at a time, so that there are few streams.
+template <class T, class Stored>
+void fold_columns(const Stored* start, int64_t stride, int64_t columns, int64_t count, Vec<T>* maxima) {
+  constexpr int kStreams = 4;
+  std::fill_n(maxima, count, splat(-kInfinity<T>));
+  for (int64_t column = 0; column < columns; column += kStreams) {
+    const Stored* streams[kStreams];
+    for (int i = 0; i < kStreams; ++i) streams[i] = start + min(column + i, columns - 1) * stride;
+    for (int64_t tile = 0; tile < count; ++tile) {
+      Vec<T> top = maxima[tile];
+      for (const Stored* stream : streams) {
+        Lookahead{reinterpret_cast<uintptr_t>(stream + tile * kLanes<T>), stride * int64_t{sizeof(Stored)}}.fetch(
+            kStreams);
+        top = max(load_converted<T>(stream + tile * kLanes<T>), top);
+      }
+      maxima[tile] = top;
+    }
+  }
 }
 
 }  // namespace
+
+template <class T>
+void Matrix<T>::row_maxima(int64_t first, int64_t count, int64_t begin, V* maxima, V* tile) const {
+  const int64_t whole = min(count, (rows_ - first) / kLanes<T>), columns = columns_ - begin;
+  const int64_t row_stride = row_stride_, column_stride = column_stride_;
+  const int64_t done = with_stored(dtype_, data_, [&](auto* data) -> int64_t {
+    const auto* start = data + first * row_stride + begin * column_stride;
+    if (row_stride == 1) {
+      fold_columns<T>(start, column_stride, columns, whole, maxima);
+    } else if (column_stride == 1 && columns >= kLanes<T>) {
+      for (int64_t i = 0; i < whole; ++i) {
+        maxima[i] = fold_rows<T, kLanes<T>>(start + i * kLanes<T> * row_stride, row_stride, columns);
+      }
+    } else {
+      return 0;
+    }
+    return whole;
+  });
+  for (int64_t i = done; i < count; ++i) {
+    load_tile(first + i * kLanes<T>, tile);
+    const Lookahead next = after(first + i * kLanes<T>);
+    for (int64_t column = 0; column < columns_; ++column) next.fetch(column);
+    maxima[i] = largest(tile, begin, columns_);
+  }
+}
 
 template <class T>
 T Matrix<T>::at(int64_t row, int64_t column) const {
@@ -101,7 +176,7 @@ void Matrix<T>::gather_tile(const int32_t* rows, V* tile) const {
   with_stored(dtype_, data_, [&](auto* data) {
     decltype(data) starts[kLanes<T>];
     for (int lane = 0; lane < kLanes<T>; ++lane) starts[lane] = data + rows[lane] * row_stride_;
-    gather_stored(data, starts, decltype(&std::as_const(*data)){}, tile);
+    gather_stored(data, starts, tile);
   });
 }
 
@@ -115,9 +190,12 @@ SSD_SHARED void Matrix<T>::load_stored(const Stored* data, int64_t first, V* til
   const auto flat = [&](int vector) { return load_converted<T>(start + vector * kLanes<T>); };
   if (is_whole && row_stride_ == 1) {
     for (int64_t column = 0, stride = column_stride_; column < columns; ++column) {
-      prefetch(start + column * stride, 128);  // more streams than the hardware follows
       tile[column] = load_converted<T>(start + column * stride);
     }
+  } else if (is_whole && columns == 1) {
+    V column = {};
+    for (int lane = 0; lane < kLanes<T>; ++lane) column[lane] = from_stored<T>(start[lane * row_stride_]);
+    tile[0] = column;
   } else if (is_dense && columns == 2) {
     tile[0] = shuffle<Unzip<0>>(flat(0), flat(1)), tile[1] = shuffle<Unzip<1>>(flat(0), flat(1));
   } else if (is_dense && columns == 4) {
@@ -125,15 +203,13 @@ SSD_SHARED void Matrix<T>::load_stored(const Stored* data, int64_t first, V* til
   } else {
     const Stored* starts[kLanes<T>];
     for (int lane = 0; lane < kLanes<T>; ++lane) starts[lane] = start + min<int64_t>(lane, last_lane) * row_stride_;
-    gather_stored(data, starts, start, tile);
+    gather_stored(data, starts, tile);
   }
 }
 
-// `ahead` is the tile's start if the rows after it will be read next, else null.
 template <class T>
 template <class Stored>
-__attribute__((noinline)) void Matrix<T>::gather_stored(const Stored* data, const Stored* const* rows,
-                                                        const Stored* ahead, V* tile) const {
+__attribute__((noinline)) void Matrix<T>::gather_stored(const Stored* data, const Stored* const* rows, V* tile) const {
   const int64_t columns = columns_;
   if constexpr (sizeof(T) == 4 && sizeof(Stored) <= 4) {
     constexpr int kStep = 16 / sizeof(Stored);
@@ -143,11 +219,7 @@ __attribute__((noinline)) void Matrix<T>::gather_stored(const Stored* data, cons
       for (int lane = 0; lane < kLanes<T>; ++lane) fits &= rows[lane] - data <= last_start;
     }
     if (fits) {
-      const int64_t distance = max<int64_t>(kLanes<T> * row_stride_ * sizeof(Stored), 4096);
       for (int64_t column = 0; column < columns; column += kStep) {
-        for (int line = 0; ahead && line < kLanes<T> * 16; line += 64) {
-          prefetch(ahead, distance + column * kLanes<T> * sizeof(Stored) + line);
-        }
         transpose_quads(rows, max<int64_t>(min(column, columns - kStep), 0), tile);
       }
       return;
@@ -173,14 +245,14 @@ void Matrix<T>::scatter_tile(const int32_t* rows, int count, const V* tile) cons
 }
 
 template <class T>
-void Matrix<T>::fill(T value, int threads) const {
+void Matrix<T>::fill(T value, bool outgrows_cache, int threads) const {
   if (!data_) return;
   with_stored(dtype_, data_, [&](auto* data) {
     const auto stored = to_stored<std::decay_t<decltype(*data)>>(value);
     const int64_t count = rows_ * columns_;
     for_ranges(count, threads_for(count * 0.1, threads), [&](int64_t begin, int64_t end) {
       if (value == 0) {
-        std::memset(data + begin, 0, (end - begin) * sizeof stored);
+        write_zeros(reinterpret_cast<char*>(data + begin), (end - begin) * sizeof stored, outgrows_cache);
       } else {
         std::fill(data + begin, data + end, stored);
       }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "box.h"
+#include "cpu/memory.h"
 #include "cpu/simd.h"
 #include "targets.h"
 
@@ -50,6 +51,14 @@ SSD_SHARED Box<V> as_box(const Offsets<V>& values) {
   return {values.x, values.y, values.w, values.h};
 }
 
+// Ignores NaN, and is -infinity over no columns.
+template <class V>
+SSD_SHARED V largest(const V* tile, int64_t begin, int64_t end) {
+  V even = splat(-kInfinity<Lane<V>>), odd = even;
+  for (; begin + 1 < end; begin += 2) even = max(tile[begin], even), odd = max(tile[begin + 1], odd);
+  return max(begin < end ? max(tile[begin], even) : even, odd);
+}
+
 // T is the type to compute in.
 template <class T>
 class Matrix {
@@ -79,17 +88,45 @@ class Matrix {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
 
+  bool is_column_major() const { return row_stride_ == 1; }
+
   T at(int64_t row, int64_t column) const;
 
   // The tile that starts at row `first`. Lanes past the end repeat the last row.
   void load_tile(int64_t first, V* tile) const;
   // The tile of any rows, one for each lane.
   void gather_tile(const int32_t* rows, V* tile) const;
+  // largest(tile, begin, columns) of `count` tiles from row `first` on, sooner than by loading them. `tile` is scratch.
+  void row_maxima(int64_t first, int64_t count, int64_t begin, V* maxima, V* tile) const;
   // Writes the first `count` lanes of a tile to those rows.
   void scatter_tile(const int32_t* rows, int count, const V* tile) const;
   // For rows that lie densely in memory, in either order.
-  void fill(T value, int threads) const;
+  void fill(T value, bool outgrows_cache, int threads) const;
 
+  // A later tile than the one at `first`, a piece for each column.
+  SSD_SHARED Lookahead after(int64_t first) const {
+    const int64_t size = element_size(dtype_), tile_bytes = kLanes<T> * row_stride_ * size;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(data_) + first * row_stride_ * size;
+    if (row_stride_ == 1) return {start + 128, column_stride_ * size};
+    return {start + max<int64_t>(tile_bytes, kLookaheadBytes), kLanes<T> * size};
+  }
+
+  // Starts fetching a row that is about to be gathered.
+  SSD_SHARED void prefetch(int64_t row) const {
+    const int64_t size = element_size(dtype_), per_piece = column_stride_ == 1 ? 64 / size : 1;
+    const Lookahead pieces = {reinterpret_cast<uintptr_t>(data_) + row * row_stride_ * size, column_stride_ * size};
+    if (columns_ > 32 * per_piece) return;  // it would be evicted first, or the hardware finds it
+    for (int64_t column = 0; column < columns_ - 1; column += per_piece) pieces.fetch(column);
+    pieces.fetch(columns_ - 1);
+  }
+
+  Matrix first_column() const {
+    Matrix column = *this;
+    column.columns_ = 1;
+    return column;
+  }
+
+  // For a matrix of one column.
   SSD_SHARED V load_column(int64_t first) const {
     if (is_native_ && row_stride_ == 1 && first + kLanes<T> <= rows_) return load(native() + first);
     V tile[kLeastTileColumns];
@@ -143,7 +180,7 @@ class Matrix {
   template <class Stored>
   void load_stored(const Stored* data, int64_t first, V* tile) const;
   template <class Stored>
-  void gather_stored(const Stored* data, const Stored* const* rows, const Stored* ahead, V* tile) const;
+  void gather_stored(const Stored* data, const Stored* const* rows, V* tile) const;
 
   char* data_;
   Dtype dtype_;

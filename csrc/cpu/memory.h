@@ -9,6 +9,8 @@
 #include <new>
 #include <utility>
 
+#include "portable.h"
+
 namespace ssd::SSD_ISA {
 
 // Fresh memory faults in page by page, which costs ten times more than writing it. Huge pages remove most of that.
@@ -22,6 +24,20 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }
+
+// How far ahead of a stream to fetch, to cover the latency of main memory.
+constexpr int64_t kLookaheadBytes = 4096;
+
+// Memory that will be read soon, in pieces `step` bytes apart. An integer, because it may lie past the tensor.
+struct Lookahead {
+  uintptr_t address;
+  int64_t step;
+
+  static Lookahead nowhere(const void* cached) { return {reinterpret_cast<uintptr_t>(cached), 0}; }
+  SSD_SHARED void fetch(int64_t piece) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + piece * step));
+  }
+};
 
 // Aligned for vectors. kSlack more elements than asked for may be read and written, so loops need no ragged end.
 template <class T>

@@ -1,4 +1,4 @@
-// exp and log for vectors, within 2 ulp, and the box formulas on vectors of boxes.
+// exp and log for vectors, good to about 2 ulp, and the box formulas on vectors of boxes.
 #pragma once
 
 #include <cmath>
@@ -8,35 +8,45 @@
 
 namespace ssd::SSD_ISA {
 
-SSD_SHARED Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> c) {
 #if defined(SSD_X86) && defined(__FMA__)
-  return SSD_X86(fmadd_ps)(a, b, c);
+constexpr bool kHasFma = true;
+SSD_SHARED Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> c) { return SSD_X86(fmadd_ps)(a, b, c); }
 #else
-  return a * b + c;
+constexpr bool kHasFma = false;
+SSD_SHARED Vec<float> multiply_add(Vec<float> a, Vec<float> b, Vec<float> c) { return a * b + c; }
 #endif
-}
 
 // ln 2 in two parts. The first is short enough that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-// e^x = 2^n e^r, with |r| <= ln(2) / 2 and a minimax polynomial for e^r.
-SSD_SHARED Vec<float> exp(Vec<float> x) {
+// e^x = 2^n 2^r, with |r| <= 1/2 and a minimax polynomial for 2^r. For x <= 89, or NaN.
+// Without kFarRange, x log2(e) takes one step, which adds an ulp of error for every 6 of |x|.
+template <bool kFarRange>
+SSD_SHARED Vec<float> bounded_exp(Vec<float> x) {
+  constexpr float kLog2E = 1.44269504f;
   constexpr float kRounder = 12582912.f;  // adding 1.5 x 2^23 leaves the nearest integer in the low bits
-  x = min(splat(89.f), max(splat(-104.f), x));
-  const Vec<float> shifted = multiply_add(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
-  const Vec<float> r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
-  Vec<float> power = splat(0.00138144333f);
-  for (const float term : {0.00836879693f, 0.0416683958f, 0.1666652f, 0.499999934f, 1.f, 1.f}) {
+  x = max(splat(-104.f), x);
+  const Vec<float> shifted = multiply_add(x, splat(kLog2E), splat(kRounder)), minus_n = kRounder - shifted;
+  const Vec<float> r = kHasFma && !kFarRange
+                           ? multiply_add(x, splat(kLog2E), minus_n)
+                           : multiply_add(minus_n, splat(kLn2Low), multiply_add(minus_n, splat(kLn2High), x)) * kLog2E;
+  Vec<float> power = splat(0.000153533207f);
+  for (const float term : {0.00133989264f, 0.00961843786f, 0.0555033235f, 0.240226479f, 0.693147203f, 1.f}) {
     power = multiply_add(power, r, splat(term));
   }
 #ifdef __AVX512F__
-  return _mm512_scalef_ps(power, n);
+  return _mm512_scalef_ps(power, shifted - kRounder);
 #else
   // In two factors, because 2^n alone may be out of range. The rounder's bits are shifted out.
   const auto exponent = (Vec<uint32_t>)shifted, half = exponent >> 1;
   return power * (Vec<float>)((half + 127) << 23) * (Vec<float>)((exponent - half + 127) << 23);
 #endif
 }
+
+SSD_SHARED Vec<float> exp(Vec<float> x) { return bounded_exp<true>(min(splat(89.f), x)); }
+
+// For softmax's terms: x <= 0, and those far below 0 hardly count.
+SSD_SHARED Vec<float> softmax_exp(Vec<float> x) { return bounded_exp<false>(x); }
 
 // ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is within a factor sqrt(2) of 1.
 SSD_SHARED Vec<float> log(Vec<float> x) {
@@ -57,6 +67,8 @@ inline Vec<double> exp(Vec<double> x) {
   for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp(x[lane]);
   return x;
 }
+
+inline Vec<double> softmax_exp(Vec<double> x) { return exp(x); }
 
 inline Vec<double> log(Vec<double> x) {
   for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::log(x[lane]);

@@ -17,14 +17,27 @@ class GroupSuppressor {
       if (is_tree_cheaper(count, first, kept_count)) return tree_.suppress(boxes, count, threshold, keep);
       MeasuredBox<T>* kept = kept_.reserve(kept_count + kLanes<T> + 64, kept_count);
       const MeasuredBox<V> candidates = measure(load_boxes(boxes + first));
+      const Outline<V> outlines(candidates, threshold);
+      Box<T>* cores = cores_.reserve(kept_count + kLanes<T> + 64, kept_count);
       V worst = {};
-      for (int32_t i = 0; i < kept_count; ++i) worst = max(worst, iou(candidates, splat_box(kept[i])));
+      const auto test = [&](int32_t begin, int32_t end) {
+#pragma GCC unroll 4
+        for (int32_t i = begin; i < end; ++i) worst = max(worst, iou(candidates, splat_box(kept[i])));
+      };
+      int32_t tested = 0;
+      if (4 * kept_count > 3 * first) {  // overlaps are rare, so most runs of kept boxes can be ruled out
+        for (; tested + kRun <= kept_count; tested += kRun) {
+          if (any_cores_meet(outlines, cores + tested)) test(tested, tested + kRun);
+        }
+      }
+      test(tested, kept_count);
 
       // Every hopeful is tested whether or not it falls on the way, so that no test waits for the one before.
       const Lanes hopefuls = lanes_of(worst <= threshold) & first_lanes<T>(count - first);
       Lanes alive = hopefuls;
       for_each_lane(hopefuls, [&](int lane) {
         const MeasuredBox<T> box = kept[kept_count] = box_in_lane(candidates, lane);
+        cores[kept_count] = {outlines.x1[lane], outlines.y1[lane], outlines.x2[lane], outlines.y2[lane]};
         const Lanes beaten = lanes_of(iou(candidates, splat_box(box)) > threshold) & ~Lanes{1} << lane;
         const Lanes survives = alive >> lane & 1;
         alive &= ~(beaten & -survives);
@@ -47,16 +60,30 @@ class GroupSuppressor {
   }
 
  private:
+  static constexpr int kRun = 8;
+
+  // Cores are apart if one of four differences is negative, which their sign bits tell without a comparison.
+  static SSD_SHARED bool any_cores_meet(const Outline<Vec<T>>& a, const Box<T>* b) {
+    const auto sign = [](Vec<T> difference) { return (IntVec<T>)difference; };
+    IntVec<T> apart = splat<Int<T>>(-1);
+    for (int i = 0; i < kRun; ++i) {
+      apart &= sign(a.x2 - b[i].x1) | sign(b[i].x2 - a.x1) | sign(a.y2 - b[i].y1) | sign(b[i].y2 - a.y1);
+    }
+    return lanes_of(apart >= 0);
+  }
+
   static bool is_tree_cheaper(double count, double done, double kept) {
     // In units of one vector IoU, measured on clustered and scattered boxes.
     constexpr double kPerBox = 14, kPerSearch = 45;
     if (kept < 4 * kLanes<T>) return false;
     const double left = count - done, still_to_keep = left * kept / done;
-    return left / kLanes<T> * (kept + still_to_keep / 2) > count * kPerBox + (kept + still_to_keep) * kPerSearch;
+    const double per_test = 4 * kept > 3 * done ? 0.5 : 1;
+    return per_test * left / kLanes<T> * (kept + still_to_keep / 2) >
+           count * kPerBox + (kept + still_to_keep) * kPerSearch;
   }
 
   Buffer<MeasuredBox<T>> kept_;
-  Buffer<Box<T>> boxes_;
+  Buffer<Box<T>> cores_, boxes_;
   Buffer<uint8_t> keep_;
   BoxTree<T> tree_;
 };
