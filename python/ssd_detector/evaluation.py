@@ -98,12 +98,17 @@ def detect_samples(
 ) -> Iterator[dict[str, np.ndarray]]:
     """Each sample's ``boxes``, ``scores`` and ``labels``. The next batch is decoded while the network runs."""
     if batch_size is None:
-        batch_size = 4 if detector.device.type == "cpu" else 32  # a CPU is fastest while a batch fits its cache
+        batch_size = 8 if detector.device.type == "cpu" else 32  # on a CPU, more costs memory and gains nothing
     if batch_size < 1:
         raise UserError(f"batch_size must be at least 1, got {batch_size}")
 
+    # Large JPEGs are decoded at a reduced size, as in prediction, so that the scores are those of its results.
+    height, width = detector.spec.input_size
+    at_least = (2 * width, 2 * height) if detector.spec.preprocessing.antialias else None
+
     def prepare(sample: Sample) -> tuple[torch.Tensor, tuple[int, int]]:
-        return detector.preprocess(load_image(sample.image))
+        pixels, _ = detector.preprocess(load_image(sample.image, at_least=at_least))
+        return pixels, (sample.height, sample.width)
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), batch_size)) as pool, reusing_memory():
         upcoming = pool.map(prepare, samples[:batch_size])

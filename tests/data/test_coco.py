@@ -154,3 +154,11 @@ def test_a_failed_export_is_not_passed_over(tmp_path, text):
     write(tmp_path / "val.json", text)
     with pytest.raises(UserError, match=r"val\.json:1: is not valid JSON"):
         load_dataset(tmp_path)
+
+
+def test_an_image_that_could_be_either_of_two_is_named_and_not_guessed(tmp_path):
+    for name in ("x/a.jpg", "y/a.jpg", "x/b.jpg", "y/b.jpg"):
+        picture(tmp_path / name)
+    dataset = load_dataset(coco_file(tmp_path / "val.json", ["a.jpg", "y/b.jpg"]))
+    assert images_by_split(dataset, tmp_path) == {"val": ["y/b.jpg"]}
+    assert "a.jpg could be" in dataset.problems[0].message

@@ -168,3 +168,13 @@ def test_one_split_has_the_labels_of_the_whole_data_set_and_its_own_problems(tmp
         [2],
         [],
     )
+
+
+def test_frames_with_the_same_names_go_with_their_own_video(tmp_path):
+    for video in ("v1", "v2"):
+        for frame in "01":
+            picture(tmp_path / "images" / video / f"{frame}.jpg")
+            voc_file(tmp_path / "annotations" / video / f"{frame}.xml", voc_object(video))
+    dataset = read_cleanly(tmp_path)
+    pairs = [(sample.image.parent.name, dataset.class_names[sample.labels[0] - 1]) for sample in dataset.split("all")]
+    assert sorted(pairs) == [("v1", "v1")] * 2 + [("v2", "v2")] * 2

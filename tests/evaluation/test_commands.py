@@ -9,11 +9,13 @@ from pycocotools.cocoeval import COCOeval
 from ssd_detector import Detector, UserError, analyze, report_priors, validate
 from ssd_detector.analysis.coverage import measure_coverage
 from ssd_detector.cli import main
+from ssd_detector.evaluation import detect_samples
 from ssd_detector.metrics.classes import match_classes
 from ssd_detector.models.network import SSD
 from ssd_detector.models.spec import standard_spec
 from ssd_detector.weights import save_weights
 from tests.data.writers import BOX, coco_file, coco_record, picture, voc_object, voc_pair
+from tests.evaluation.cases import sample
 
 AWKWARD = "$\\猫$ [b]"  # neither mathematics nor markup
 
@@ -168,3 +170,11 @@ def test_priors_writes_its_report_and_pictures(weights, data, tmp_path, capsys):
 def test_priors_refuses_mistakes(data, options, cause):
     with pytest.raises(UserError, match=cause):
         report_priors(data, **options)
+
+
+def test_a_large_jpeg_gives_boxes_in_its_full_size(weights, tmp_path):
+    picture(tmp_path / "a.jpg", (1200, 600))
+    (found,) = detect_samples(
+        Detector(weights, score_threshold=0), [sample([], size=(1200, 600), image=tmp_path / "a.jpg")]
+    )
+    assert found["boxes"].max(0)[2:] == pytest.approx([1200, 600], rel=0.05)  # it is decoded at 300x150

@@ -25,7 +25,7 @@ class ScoringOptions:
     max_detections: int = 200
     """The most detections for one image."""
     batch_size: int | None = None
-    """By default 4 on a CPU and 32 on a GPU."""
+    """By default 8 on a CPU and 32 on a GPU."""
     device: str | None = None
     """By default cuda if there is a GPU, or else cpu."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"

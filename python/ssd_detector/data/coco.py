@@ -58,7 +58,7 @@ def _name_splits(folder: Folder, files: list[str]) -> dict[str, list[str]]:
 
 def _read_file(path: str, finder: ImageFinder, listing: Listing) -> list[Entry]:
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path), object_hook=_without_outline)
     except json.JSONDecodeError as error:
         message = f"is not valid JSON, or is truncated ({error.msg}, column {error.colno})"
         raise BrokenFileError(Problem(path, message, "error", error.lineno)) from error
@@ -67,6 +67,13 @@ def _read_file(path: str, finder: ImageFinder, listing: Listing) -> list[Entry]:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"a record has no {error}" if isinstance(error, KeyError) else error
         raise BrokenFileError(Problem(path, f"is not valid COCO: {cause}", "error")) from error
+
+
+def _without_outline(record: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are most of a real file. Dropping each as it is parsed keeps them from ever being in memory together."""
+    if "segmentation" in record and record.get("bbox"):
+        del record["segmentation"]
+    return record
 
 
 def _read_document(document: Any, path: str, finder: ImageFinder, listing: Listing) -> list[Entry]:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import takewhile
 
 from ssd_detector.data.dataset import Problem
@@ -16,7 +16,7 @@ from ssd_detector.errors import UserError
 MAX_FILES = 5_000_000
 # These hold files named like the images or labels that are neither.
 _SKIPPED_FOLDERS = {"__macosx", "segmentationclass", "segmentationclassaug", "segmentationobject", "masks"}
-IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+IMAGE_FOLDERS = frozenset({"images", "jpegimages", "image", "imgs", "img"})
 
 
 class Folder:
@@ -66,9 +66,10 @@ class ImageFinder:
             if folder.images and not expected:
                 problems.append(Problem(os.path.join(parent, name), f"holds no images, so they are sought in {parent}"))
         self.folder = folder
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        self._by_stem: dict[str, dict[str, list[str]]] = defaultdict(dict)  # and then by folder
         for path in folder.images:
-            self._by_stem[stem_key(path)].append(path)
+            self._by_stem[stem_key(path)].setdefault(path.rpartition(os.sep)[0], []).append(path)
+        self._folders = {place for places in self._by_stem.values() for place in places}
 
     def find(self, names: Sequence[str], source: str) -> list[list[str]]:
         """For each name recorded in or near the file ``source``: no image, the one image, or several equally likely.
@@ -76,44 +77,64 @@ class ImageFinder:
         A name may lack its suffix or have a wrong one, and may be a path from another computer.
         """
         keys = [stem_key(name) if is_image(name) else name_key(name) for name in names]
-        found = [self._by_stem.get(key, []) for key in keys]
-        if all(len(paths) <= 1 for paths in found):
-            return found
+        found = [self._by_stem.get(key, {}) for key in keys]
+        if all(len(places) <= 1 for places in found):
+            return [_closest(name, *places.values()) for name, places in zip(names, found, strict=True)]
+
         # Names repeat between folders. All must then come from the best place, so that a missing image
         # is not replaced by its namesake from another split.
-        ranked = [self._best(paths, name, source) for name, paths in zip(names, found, strict=True)]
-        top = max(affinity for affinity, _ in ranked)
-        return [paths if affinity == top else [] for affinity, paths in ranked]
+        rank = cache(lambda recorded: self._rank_folders(recorded, source))
+        choices = []
+        for name, places in zip(names, found, strict=True):
+            tiers = ((affinity, places.keys() & tier) for affinity, tier in rank(tuple(path_parts(name)[:-1])))
+            affinity, best = next((choice for choice in tiers if choice[1]), ((), set()))
+            choices.append((affinity, _closest(name, *(places[place] for place in sorted(best)))))
+        top = max(affinity for affinity, _ in choices)
+        return [paths if affinity == top or len(paths) > 1 else [] for affinity, paths in choices]
 
     def affinity(self, folder: str, source: str) -> tuple[int, ...]:
         """How likely a folder is to hold the images of ``source``; a greater tuple is likelier."""
         return _affinity(folder[len(self.folder.root) :], source[len(self.folder.root) :])
 
-    def _best(self, paths: list[str], name: str, source: str) -> tuple[tuple[int, ...], list[str]]:
-        *recorded, file_name = path_parts(name) or [""]
-        merits = []
-        for path in paths:
-            *folders, own_name = path.split(os.sep)
-            agreeing = _shared_start(folders[::-1], recorded[::-1])
-            base = os.sep.join(folders[: len(folders) - agreeing])
-            exact = own_name == file_name, name_key(own_name) == name_key(file_name)
-            merits.append((agreeing, self.affinity(base, source), exact))
-        best = max(merits, default=(0, (), ()))
-        return best[1], [path for path, merit in zip(paths, merits, strict=True) if merit == best]
+    def _rank_folders(self, recorded: tuple[str, ...], source: str) -> list[tuple[tuple[int, ...], set[str]]]:
+        """Tiers of folders, best first: by how much of the recorded path they end in, then by the rest's affinity."""
+        tiers = defaultdict(set)
+        for place in self._folders:
+            parts = place.split(os.sep)
+            agreeing = _shared_start(parts[::-1], recorded[::-1])
+            tiers[agreeing, self.affinity(os.sep.join(parts[: len(parts) - agreeing]), source)].add(place)
+        return [(merit[1], tiers[merit]) for merit in sorted(tiers, reverse=True)]
 
 
-@lru_cache(maxsize=4096)
+def _closest(name: str, *groups: list[str]) -> list[str]:
+    """Of images with the right stem, those whose suffix and case agree too, if any do."""
+    paths = [path for group in groups for path in group]
+    if len(paths) <= 1:
+        return paths
+    same = [path for path in paths if name_key(path) == name_key(name)]
+    return [path for path in same if name.endswith(os.path.basename(path))] or same or paths
+
+
 def _affinity(folder: str, source: str) -> tuple[int, ...]:
-    theirs, ours = path_parts(folder.lower()), path_parts(source.lower())
-    shared_start = _shared_start(theirs, ours[:-1])
-    their_split, our_split = split_named_in(theirs), split_named_in(ours)
+    (theirs, their_split, _), (ours, our_split, words) = _clues(folder), _clues(source)
     same_split = 0 if their_split is None or our_split is None else 1 if their_split == our_split else -1
-    words = {*ours, *re.split(r"[\W_]+", " ".join(ours))}
-    named_for_images = any(part in IMAGE_FOLDERS for part in theirs)
-    return shared_start, same_split, len(words.intersection(theirs)), named_for_images, theirs == ours[:-1]
+    named_for_images = not IMAGE_FOLDERS.isdisjoint(theirs)
+    return (
+        _shared_start(theirs, ours[:-1]),
+        same_split,
+        len(words.intersection(theirs)),
+        named_for_images,
+        theirs == ours[:-1],
+    )
 
 
-def _shared_start(first: list[str], second: list[str]) -> int:
+@lru_cache(maxsize=1 << 16)
+def _clues(path: str) -> tuple[list[str], str | None, set[str]]:
+    parts = path_parts(path.lower())
+    return parts, split_named_in(parts), {*parts, *re.split(r"[\W_]+", " ".join(parts))}
+
+
+def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
     return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 

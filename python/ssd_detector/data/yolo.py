@@ -115,7 +115,7 @@ def _splits_by_folder(
     splits: dict[str, list[Entry]] = defaultdict(list)
     for place, images in by_folder.items():
         entries, parts = labels.entries(images), folder.parts(place)
-        if any(entry.source != entry.image for entry in entries) or {*map(str.lower, parts)} & {*IMAGE_FOLDERS}:
+        if any(entry.source != entry.image for entry in entries) or IMAGE_FOLDERS & {*map(str.lower, parts)}:
             splits[split_named_in(parts) or "train"] += _warn_if_unlabelled(entries, place, problems)
         else:  # previews or results, most likely, which are full of objects and would be taught as background
             problems.append(Problem(place, f"none of its {len(entries)} image(s) has a label file; left out"))
