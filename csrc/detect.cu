@@ -8,11 +8,12 @@
 namespace ssd::cuda {
 namespace {
 
-constexpr int kRowThreads = 256;
-// Candidates decided together. The work within a chunk grows with the square of this.
-constexpr int kChunk = 256;
+// With twice the threads, registers would spill.
+constexpr int kThreads = 512;
+// Candidates compared with one another at a time, at a cost that grows with the square of this.
+constexpr int kBatch = 128;
 // The first band draws on this many priors, or on twice K if that is more.
-constexpr int64_t kFirstPriors = 512;
+constexpr int64_t kFirstPriors = 1024;
 
 template <class Real>
 struct Detection {
@@ -24,23 +25,28 @@ struct Detection {
   KeptBoxes<Real> kept;
 };
 
+// The candidates in hand, one for each thread, and the batch of them that is being decided.
 template <class Real>
 struct Chunk {
-  Quad<Real> boxes[kChunk];
-  int64_t columns[kChunk];
-  int room[kChunk];  // what was left of the class's top_k when the chunk began
-  int rival_lengths[kChunk];
-  uint8_t rival_words[kChunk][kChunk / kWarp];
-  unsigned rival_bits[kChunk][kChunk / kWarp];
+  int columns[kThreads];
+  int rooms[kThreads];  // how many of the chunk's candidates of this class are within its top_k
 
+  int members[kBatch];  // places in the chunk
+  Quad<Real> boxes[kBatch];
+  int64_t groups[kBatch];
+  int rival_lengths[kBatch];
+  uint8_t rival_words[kBatch][kBatch / kWarp];
+  unsigned rival_bits[kBatch][kBatch / kWarp];
+
+  SSD_DEVICE BoxList<Real> batch() { return {boxes, groups}; }
   SSD_DEVICE RivalWords rivals_of(int i) { return {rival_words[i], rival_bits[i]}; }
 
-  // One warp asks whether candidate `i` is among its class's top_k.
-  SSD_DEVICE bool warp_admits(int i) const {
-    if (room[i] <= 0 || room[i] > i) return room[i] > 0;
+  // One warp asks whether a candidate is among its class's top_k.
+  SSD_DEVICE bool warp_admits(int member) const {
+    if (rooms[member] > member) return true;
     int ahead = 0;
-    for (int other = lane_index(); other < i; other += kWarp) ahead += columns[other] == columns[i];
-    return warp_reduce(ahead, Sum{}) < room[i];
+    for (int other = lane_index(); other < member; other += kWarp) ahead += columns[other] == columns[member];
+    return warp_reduce(ahead, Sum{}) < rooms[member];
   }
 };
 
@@ -73,57 +79,85 @@ struct Progress {
   int open_classes;  // those that have not used up their top_k
 };
 
-// Decides `size` candidates. A thread owns one, except in the overlap tests, where a warp owns one at a time.
+// Decides the chunk's batch and writes its survivors. A warp owns one candidate at a time, then a thread owns one.
 template <class Real>
-SSD_DEVICE void decide_chunk(const Detection<Real>& job, const Key<Real>* keys, int size, Progress& progress) {
+SSD_DEVICE void decide_batch(const Detection<Real>& job, const Key<Real>* keys, int size, Progress& progress) {
   auto& chunk = shared<Chunk<Real>>();
-  const Candidates<Real>& candidates = job.candidates;
-  const int64_t image = blockIdx.x;
-  const KeptBoxes<Real> kept = job.kept.of_image(image);
-  const BoxList<Real> list{chunk.boxes, job.args.selection.class_agnostic ? nullptr : chunk.columns};
-  const bool present = thread_index() < size;
-  const int own = lesser(thread_index(), size - 1);
-  const Key<Real> key = keys[own];
-  const int prior = index_of(key) / candidates.columns(), column = index_of(key) % candidates.columns();
-  int* taken = candidates.taken + image * candidates.columns() + column;
-
-  if (present) {
-    BoxList<Real>{chunk.boxes, chunk.columns}.set(own, final_box(job, image, prior), column);
-    chunk.room[own] = candidates.top_k - *taken;
-  }
-  __syncthreads();
-  const bool closes_class = present && atomicAdd(taken, 1) == candidates.top_k - 1;
+  const KeptBoxes<Real> kept = job.kept.of_image(blockIdx.x);
+  const BoxList<Real> batch = chunk.batch();
   for (int i = warp_index(); i < size; i += warp_count()) {
-    const Candidate<Real> candidate(list, i, job.iou_threshold);
-    const bool eliminated = !chunk.warp_admits(i) || kept.warp_suppresses(candidate, progress.detections);
-    const int length = eliminated ? kEliminated : warp_list_rivals(candidate, list, i, chunk.rivals_of(i));
+    const Candidate<Real> candidate(batch.box(i), batch.group(i), job.iou_threshold);
+    const bool eliminated = !chunk.warp_admits(chunk.members[i]) ||
+                            (progress.detections > kFewKept && kept.warp_suppresses(candidate, progress.detections));
+    const int length = eliminated ? kEliminated : warp_list_rivals(candidate, batch, i, chunk.rivals_of(i));
     if (lane_index() == 0) chunk.rival_lengths[i] = length;
   }
-  progress.open_classes -= __syncthreads_count(closes_class);
+  __syncthreads();
 
-  const bool survives = block_resolve(0, chunk.rivals_of(own), present ? chunk.rival_lengths[own] : kEliminated);
+  const int own = lesser(thread_index(), size - 1);
+  const bool survives =
+      block_resolve(0, chunk.rivals_of(own), thread_index() < size ? chunk.rival_lengths[own] : kEliminated);
   const Scan scan = block_scan(survives);
   const int place = progress.detections + scan.before;
   if (survives && place < kept.capacity) {
-    write_row(job.args.out, place, list.box(own), value_of<Real>(key), column, prior);
-    kept.add(place, list.box(own), list.group(own));
+    const int member = chunk.members[own], prior = index_of(keys[member]) / job.candidates.columns();
+    write_row(job.args.out, place, batch.box(own), value_of<Real>(keys[member]), chunk.columns[member], prior);
+    kept.add(place, batch.box(own), batch.group(own));
   }
   progress.detections += scan.total;
   __syncthreads();
 }
 
-// A few lanes own a prior.
+// A thread owns one of `size` candidates, and tests it against each box that is kept, which disposes of most. The
+// best of the rest form the next batch. Once many boxes are kept, that test is left to the batch and its table.
 template <class Real>
-__global__ void __launch_bounds__(kRowThreads) summarise_priors(const __grid_constant__ Candidates<Real> candidates) {
-  candidates.summarise(grid_thread_index() >> candidates.row_shift);
+SSD_DEVICE void decide_chunk(const Detection<Real>& job, const Key<Real>* keys, int size, Progress& progress) {
+  auto& chunk = shared<Chunk<Real>>();
+  const Candidates<Real>& candidates = job.candidates;
+  const int64_t image = blockIdx.x;
+  const bool present = thread_index() < size;
+  const int pair = index_of(keys[present ? thread_index() : 0]), column = pair % candidates.columns();
+  const Box<Real> box = final_box(job, image, pair / candidates.columns());
+
+  int* taken = candidates.taken + image * candidates.columns() + column;
+  const int room = candidates.top_k - *taken;
+  __syncthreads();
+  progress.open_classes -= __syncthreads_count(present && atomicAdd(taken, 1) == candidates.top_k - 1);
+  chunk.columns[thread_index()] = column;
+  chunk.rooms[thread_index()] = *taken > candidates.top_k ? room : kThreads;
+
+  const Candidate<Real> candidate(box, job.args.selection.class_agnostic ? 0 : column, job.iou_threshold);
+  bool waiting = present && room > 0;
+  for (int tested = 0; progress.detections < job.kept.capacity;) {
+    if (progress.detections <= kFewKept) {
+      waiting = waiting && !job.kept.of_image(image).suppresses(candidate, tested, progress.detections);
+      tested = progress.detections;
+    }
+    const Scan scan = block_scan(waiting);
+    if (waiting && scan.before < kBatch) {
+      chunk.members[scan.before] = thread_index();
+      chunk.batch().set(scan.before, box, candidate.group);
+      waiting = false;
+    }
+    __syncthreads();
+    if (scan.total > 0) decide_batch(job, keys, lesser<int>(scan.total, kBatch), progress);
+    if (scan.total <= kBatch) return;
+  }
+}
+
+// A few lanes own a prior.
+template <class Real, bool kBestClassOnly>
+__global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Real>)
+    summarise_priors(const __grid_constant__ Candidates<Real> candidates) {
+  candidates.template summarise<kBestClassOnly>();
 }
 
 // A block owns an image.
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>) select_detections(const __grid_constant__ Detection<Real> job) {
+__global__ void __launch_bounds__(kThreads, 1) select_detections(const __grid_constant__ Detection<Real> job) {
   const Candidates<Real>& candidates = job.candidates;
   const int64_t image = blockIdx.x;
-  const int columns = candidates.columns(), chunk_size = lesser(kChunk, thread_count());
+  const int columns = candidates.columns();
   for (int i = thread_index(); i < columns; i += thread_count()) candidates.taken[image * columns + i] = 0;
   job.kept.of_image(image).clear(thread_index(), thread_count());
   __syncthreads();
@@ -132,8 +166,8 @@ __global__ void __launch_bounds__(kWideBlock<Real>) select_detections(const __gr
   const auto unfinished = [&] { return progress.detections < job.kept.capacity && progress.open_classes > 0; };
   for (BandReader<Real> reader(candidates, job.first_priors); unfinished() && !reader.exhausted();) {
     const Band<Real> band = reader.next();
-    for (int first = 0; first < band.size && unfinished(); first += chunk_size) {
-      decide_chunk(job, band.keys + first, lesser(chunk_size, band.size - first), progress);
+    for (int first = 0; first < band.size && unfinished(); first += thread_count()) {
+      decide_chunk(job, band.keys + first, lesser(thread_count(), band.size - first), progress);
     }
   }
 
@@ -152,21 +186,17 @@ void run(const DetectArgs& args, Context& context) {
   const int64_t most_kept = lesser(args.out.boxes.size[1], selection.top_k * columns);
   Detection<Real> job{args, rounded<Real>(args.variances), static_cast<Real>(selection.iou_threshold)};
   job.first_priors = lesser<int64_t>(greater(kFirstPriors, 2 * most_kept), BandReader<Real>::kMostPriors);
-  job.candidates = {args.scores,
-                    args.activation,
-                    static_cast<Real>(selection.score_threshold),
-                    static_cast<int>(selection.top_k),
-                    selection.best_class_only,
-                    row_shift<Real>(columns)};
+  const RowScan<Real> scan(args.scores);
+  job.candidates = {scan, args.activation, static_cast<Real>(selection.score_threshold),
+                    static_cast<int>(selection.top_k), selection.best_class_only};
   Gpu gpu(context);
   gpu.allocate([&](auto take) {
     job.candidates.allocate(take);
     job.kept.allocate(take, images, most_kept, !selection.class_agnostic);
   });
-  const int64_t rows = most_kept > 0 ? images * priors : 0;
-  gpu.launch(summarise_priors<Real>, ceil_div(rows, kRowThreads >> job.candidates.row_shift), kRowThreads,
-             job.candidates);
-  gpu.launch(select_detections<Real>, images, doubled_to(priors * columns, kWarp, kWideBlock<Real>), job);
+  gpu.launch(selection.best_class_only ? summarise_priors<Real, true> : summarise_priors<Real, false>,
+             most_kept > 0 ? images * scan.blocks_per_image : 0, scan.threads, job.candidates);
+  gpu.launch(select_detections<Real>, images, doubled_to(priors * columns, kWarp, kThreads), job);
 }
 
 }  // namespace

@@ -247,7 +247,7 @@ SSD_DEVICE void pair_up(const Matching<Real>& job, const Truth& truth) {
 
 // A block owns an image, and a warp one box at a time.
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>)
+__global__ void __launch_bounds__(kWideBlock<Real>, 1)
     force_matches(const __grid_constant__ Matching<Real> job, const __grid_constant__ ImageGroup images) {
   const Truth truth = images[blockIdx.x];
   if (job.force == Force::bipartite) {

@@ -7,7 +7,7 @@ namespace ssd::cuda {
 namespace {
 
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>) mine_image(const __grid_constant__ MineArgs args) {
+__global__ void __launch_bounds__(kWideBlock<Real>, 1) mine_image(const __grid_constant__ MineArgs args) {
   const int64_t image = blockIdx.x, priors = args.loss.size[2];
   const int64_t* matches = args.matches.as<int64_t>() + image * priors;
   bool* out = args.out.as<bool>() + image * priors;

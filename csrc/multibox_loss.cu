@@ -8,7 +8,6 @@
 namespace ssd::cuda {
 namespace {
 
-constexpr int kRowThreads = 256;
 constexpr int kGradientThreads = 128;
 // A block of the backward pass takes fewer priors when their gradients would exceed this many elements.
 constexpr int kGradientTile = 16384;
@@ -31,7 +30,7 @@ template <class Real>
 struct Forward {
   LossArgs args;
   Variances<Real> variances;
-  int row_shift;
+  RowScan<Real> scan;
   int64_t images;           // 0 if there are no priors
   PriorLoss<Real>* losses;  // [B, P]
   Totals* image_totals;     // [B]
@@ -42,7 +41,7 @@ template <class Real>
 struct Backward {
   LossBackwardArgs args;
   Variances<Real> variances;
-  int row_shift;
+  Rows<Real> logits;
   int tile_size, tiles;  // priors per block, and blocks per image
 };
 
@@ -55,19 +54,18 @@ SSD_DEVICE Offsets<Real> offset_error(const LossTerms& terms, const Variances<Re
   return {given.x - wanted.x, given.y - wanted.y, given.w - wanted.w, given.h - wanted.h};
 }
 
-// A few lanes own a prior. They write its two losses, and its column as if every background prior were mined.
+// A few lanes read a prior's logits. One writes its two losses, and its column as if every background prior were mined.
 template <class Real>
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Real>)
     score_priors(const __grid_constant__ Forward<Real> job, const __grid_constant__ ImageGroup images) {
   const LossTerms& terms = job.args.terms;
   if (grid_thread_index() == 0) *job.images_done = 0;
-  const int64_t priors = terms.logits.size[1], in_group = grid_thread_index() >> job.row_shift;
-  const int64_t member = in_group / priors, image = images.first + member, row = images.first * priors + in_group;
-  const int prior = in_group - member * priors;
-  Row<Real> logits(terms.logits, image, prior, job.row_shift, member < images.count);
-  const int64_t matched = logits.leads() ? terms.matches.as<int64_t>()[row] : kIgnored;
-  const Softmax<Real> softmax = logits.softmax();
-  if (!logits.leads()) return;
+  const int prior = job.scan.own_prior(), member = job.scan.image_in_launch();
+  const int64_t image = images.first + member, row = image * job.scan.priors + prior;
+  const int64_t matched = prior >= 0 ? terms.matches.as<int64_t>()[row] : kIgnored;
+  const auto softmax = job.scan.template own_summary<Softmax<Real>>(
+      image, [](const Row<Real>& logits, int) { return logits.softmax(); });
+  if (prior < 0) return;
 
   int column = 0;
   Real localization = 0;
@@ -122,7 +120,7 @@ SSD_DEVICE bool finishes_last(const Forward<Real>& job, const Totals& totals) {
 
 // A block owns an image. Whichever finishes last adds up the images, in an order that does not depend on which.
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>) sum_losses(const __grid_constant__ Forward<Real> job) {
+__global__ void __launch_bounds__(kWideBlock<Real>, 1) sum_losses(const __grid_constant__ Forward<Real> job) {
   if (job.images > 0 && !finishes_last(job, mine_and_sum(job, blockIdx.x))) return;
   Totals totals{};
   for (int64_t image = thread_index(); image < job.images; image += thread_count()) {
@@ -185,7 +183,7 @@ struct ChosenPriors {
 // A block owns a tile of priors. It clears their gradients with wide stores, then overwrites the few chosen rows
 // while those are still in the cache.
 template <class Real>
-__global__ void __launch_bounds__(kGradientThreads)
+__global__ void __launch_bounds__(kGradientThreads, kNarrowBlocks<Real>)
     write_gradients(const __grid_constant__ Backward<Real> job, const __grid_constant__ ImageGroup images) {
   const LossTerms& terms = job.args.terms;
   const Truth truth = images[blockIdx.x / job.tiles];
@@ -208,11 +206,13 @@ __global__ void __launch_bounds__(kGradientThreads)
     chosen.priors[slot] = prior, chosen.columns[slot] = column;
   });
   const Real factor = scale * *job.args.upstream_classification.template as<Real>();
-  for (int start = 0; start < chosen_count; start += kGradientThreads >> job.row_shift) {
-    const int wanted = start + (thread_index() >> job.row_shift), slot = lesser(wanted, chosen_count - 1);
+  const int per_warp = job.logits.per_warp();
+  for (int start = warp_index() * per_warp; start < chosen_count; start += warp_count() * per_warp) {
+    const int wanted = start + job.logits.row_in_warp(), slot = lesser(wanted, chosen_count - 1);
     const int own_prior = chosen.priors[slot], target = chosen.columns[slot];
-    Row<Real> logits(terms.logits, truth.image, own_prior, job.row_shift, wanted < chosen_count);
+    const Row<Real> logits(job.logits, truth.image, own_prior);
     const Softmax<Real> softmax = logits.softmax();
+    if (wanted != slot) continue;
     const Real per_weight = 1 / softmax.sum;
     logits.for_each([&](int at, Real logit) {
       const Real slope = softmax.weight(logit) * per_weight - (at == target);
@@ -225,7 +225,7 @@ template <class Real>
 void forward(const LossArgs& args, Context& context) {
   const View& logits = args.terms.logits;
   const int64_t priors = logits.size[1], images = priors > 0 ? logits.size[0] : 0;
-  Forward<Real> job{args, rounded<Real>(args.terms.variances), row_shift<Real>(logits.size[2]), images};
+  Forward<Real> job{args, rounded<Real>(args.terms.variances), RowScan<Real>(logits), images};
   Gpu gpu(context);
   gpu.allocate([&](auto take) {
     take(job.losses, images * priors);
@@ -233,8 +233,7 @@ void forward(const LossArgs& args, Context& context) {
     take(job.images_done, 1);
   });
   for_each_group(args.terms.targets, images, [&](const ImageGroup& group) {
-    gpu.launch(score_priors<Real>, ceil_div(group.count * priors, kRowThreads >> job.row_shift), kRowThreads, job,
-               group);
+    gpu.launch(score_priors<Real>, group.count * job.scan.blocks_per_image, job.scan.threads, job, group);
   });
   gpu.launch(sum_losses<Real>, greater<int64_t>(images, 1), doubled_to(priors, kWarp, kWideBlock<Real>), job);
 }
@@ -242,7 +241,7 @@ void forward(const LossArgs& args, Context& context) {
 template <class Real>
 void backward(const LossBackwardArgs& args, Context& context) {
   const View& logits = args.terms.logits;
-  Backward<Real> job{args, rounded<Real>(args.terms.variances), row_shift<Real>(logits.size[2])};
+  Backward<Real> job{args, rounded<Real>(args.terms.variances), Rows<Real>(logits)};
   job.tile_size = doubled_to(kGradientTile / logits.size[2], kGradientThreads / kWarp, kGradientThreads);
   job.tiles = ceil_div(logits.size[1], job.tile_size);
   Gpu gpu(context);

@@ -43,7 +43,7 @@ struct Suppression {
 
 // A block owns a run.
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>) sort_runs(const __grid_constant__ Suppression<Real> job) {
+__global__ void __launch_bounds__(kWideBlock<Real>, 1) sort_runs(const __grid_constant__ Suppression<Real> job) {
   const int first = blockIdx.x * kRun<Key<Real>>;
   block_sort<Key<Real>>(
       lesser(kRun<Key<Real>>, job.count - first),
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads)
   const int i = size - 1 - grid_thread_index() / kWarp;
   if (i < 0) return;
   const BoxList<Real> batch = job.sorted.from(first);
-  const Candidate<Real> candidate(batch, i, job.threshold);
+  const Candidate<Real> candidate(batch.box(i), batch.group(i), job.threshold);
   const Real score = value_of<Real>(job.keys[first + i]);
   const bool eliminated = score != score || job.kept.warp_suppresses(candidate, *job.kept_count);
   const int length = eliminated ? kEliminated : warp_list_rivals(candidate, batch, i, job.rivals_of(i));
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // One block goes through the batch in order, a thread to a box.
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>)
+__global__ void __launch_bounds__(kWideBlock<Real>, 1)
     resolve_batch(const __grid_constant__ Suppression<Real> job, const int first, const int size) {
   int kept_count = *job.kept_count;
   for (int start = 0; start < size; start += thread_count()) {

@@ -11,16 +11,17 @@ namespace ssd::cuda {
 
 template <class Real>
 struct Candidates {
-  View scores;
+  RowScan<Real> scan;
   Activation activation;
   Real threshold;
   int top_k;
   bool best_class_only;
-  int row_shift;
   int band_capacity;
-  Key<Real>* bounds;         // [B, P] no pair of the prior has a greater key; 0 if none passes the threshold
-  Softmax<Real>* softmaxes;  // [B, P], under softmax
-  int* active;               // [B, P] the priors that reach into the current band
+  // [B, P] each. Where its two best scores differ, a prior's bound is the key of its best pair.
+  Key<Real>* bounds;         // no pair of the prior has a greater key; 0 if none passes the threshold
+  Real* runners_up;          // no other pair of the prior has a greater score
+  Softmax<Real>* softmaxes;  // under softmax
+  int* contested;            // the priors that may have several pairs in the current band
   int* taken;                // [B, C] pairs of each class met so far
   Key<Real>* bands;          // [B, 2, band_capacity]
 
@@ -28,18 +29,20 @@ struct Candidates {
   void allocate(Take take) {
     // A band costs a few passes over the scores at worst, so the largest must hold a fixed share of them.
     constexpr int64_t kLeastCapacity = 8192, kMostBands = 32;
+    const View& scores = scan.rows.view;
     const int64_t images = scores.size[0], rows = images * scores.size[1], pairs = scores.size[1] * scores.size[2];
     band_capacity = lesser(pairs, greater(kLeastCapacity, pairs / kMostBands));
     take(bounds, rows);
+    take(runners_up, rows);
     take(softmaxes, activation == Activation::softmax ? rows : 0);
-    take(active, rows);
+    take(contested, rows);
     take(taken, images * scores.size[2]);
     take(bands, images * 2 * band_capacity);
   }
 
   SSD_SHARED int first_class() const { return activation == Activation::softmax; }
-  SSD_DEVICE int priors() const { return scores.size[1]; }
-  SSD_DEVICE unsigned columns() const { return scores.size[2]; }
+  SSD_DEVICE int priors() const { return scan.priors; }
+  SSD_DEVICE unsigned columns() const { return scan.rows.columns; }
 
   // A score comes in two steps. Only the second is sure to be monotonic, so a row's bound is taken between them.
   SSD_DEVICE Real strength(Real value, const Softmax<Real>& softmax) const {
@@ -56,35 +59,50 @@ struct Candidates {
 
   // Calls `visit(key, column)` for this lane's pairs that pass the threshold.
   template <class Visit>
-  SSD_DEVICE void for_each_passing(Row<Real>& row, int prior, const Softmax<Real>& softmax, Visit visit) const {
+  SSD_DEVICE void for_each_passing(const Row<Real>& row, int prior, const Softmax<Real>& softmax, Visit visit) const {
     row.for_each([&](int column, Real value) {
       const Real result = score(strength(value, softmax), softmax);
       if (result > threshold && column >= first_class()) visit(make_key(result, prior * columns() + column), column);
     });
   }
 
-  // A few lanes write one prior's bound, which under best_class_only is the key of its only pair.
-  SSD_DEVICE void summarise(int64_t batch_row) const {
-    const int64_t image = batch_row / scores.size[1];
-    const int prior = batch_row - image * scores.size[1];
-    Row<Real> row(scores, image, prior, row_shift, image < scores.size[0]);
-    Softmax<Real> softmax{};
-    Real strongest = -INFINITY;
-    if (activation == Activation::softmax) {
-      softmax = row.softmax([&](int column, Real weight) { strongest = greater(strongest, column ? weight : 0); });
-    } else if (!best_class_only) {
-      row.for_each([&](int, Real value) { strongest = greater(strongest, strength(value, softmax)); });
+  // Summarises this block's priors. Under best_class_only, a prior has one pair and no runner-up.
+  template <bool kBestClassOnly>
+  SSD_DEVICE void summarise() const {
+    struct Summary {
+      Softmax<Real> softmax;
+      Leaders<Real> strengths;
+      Key<Real> best;
+    };
+    const int64_t image = scan.image_in_launch();
+    const bool soft = activation == Activation::softmax;
+    const Summary own = scan.template own_summary<Summary>(image, [&](const Row<Real>& row, int prior) {
+      Summary found{};
+      if (soft) found.softmax = row.softmax(kBestClassOnly ? nullptr : &found.strengths);
+      if (kBestClassOnly) {
+        for_each_passing(row, prior, found.softmax, [&](Key<Real> key, int) { found.best = greater(found.best, key); });
+        found.best = row.reduce(found.best, Greatest{});
+      } else if (activation == Activation::none) {
+        found.strengths = row.leaders([](Real value) { return value; });
+      } else if (!soft) {
+        found.strengths = row.leaders([&](Real value) { return strength(value, {}); });
+      }
+      return found;
+    });
+
+    const int prior = scan.own_prior();
+    if (prior < 0) return;
+    const int64_t row = image * priors() + prior;
+    Key<Real> bound = own.best;
+    Real runner_up = -INFINITY;
+    if (!kBestClassOnly) {
+      const Real best = score(own.strengths.first, own.softmax);
+      runner_up = score(own.strengths.second, own.softmax);
+      if (best > threshold) bound = make_key(best, prior * columns() + (best > runner_up ? own.strengths.column : 0));
     }
-    Key<Real> bound = 0;
-    if (best_class_only) {
-      for_each_passing(row, prior, softmax, [&](Key<Real> key, int) { bound = greater(bound, key); });
-      bound = row.reduce(bound, Greatest{});
-    } else if (const Real best = score(row.reduce(strongest, Greatest{}), softmax); best > threshold) {
-      bound = make_key(best, prior * columns());
-    }
-    if (!row.leads()) return;
-    bounds[batch_row] = bound;
-    if (activation == Activation::softmax && bound != 0) softmaxes[batch_row] = softmax;
+    bounds[row] = bound;
+    runners_up[row] = runner_up;
+    if (soft && runner_up > threshold) softmaxes[row] = own.softmax;
   }
 };
 
@@ -107,23 +125,21 @@ class BandReader {
   SSD_DEVICE Band<Real> next() {
     constexpr int kGrowth = 4, kPairsPerPrior = 4;
     Key<Real> floor = block_cutoff<Real>(wanted_priors_ - wanted_priors_ / 4, wanted_priors_, [&](auto visit) {
-      for_each_bound(kNoCutoff, [&](int, Key<Real> bound) { visit(bound); });
-    });
-    const int active = block_append([&](auto next_slot) {
-      for_each_bound(floor, [&](int prior, Key<Real>) { all_.active[first_row() + next_slot()] = prior; });
+      for_each_bound(kNoCutoff, [&](int, const Summary& summary) { visit(summary.bound); });
     });
 
     Key<Real>* keys = all_.bands + image() * 2 * all_.band_capacity;
     const unsigned room = lesser(all_.band_capacity, kPairsPerPrior * wanted_priors_);
-    unsigned size;
+    unsigned contested, size;
     for (;;) {
+      contested = list_contested(floor);
       size = block_append([&](auto next_slot) {
-        for_each_pair(active, floor, [&](Key<Real> key) {
+        for_each_pair(contested, floor, [&](Key<Real> key) {
           if (const unsigned slot = next_slot(); slot < room) keys[slot] = key;
         });
       });
       if (size <= room) break;
-      floor = block_cutoff<Real>(room - room / 2, room, [&](auto visit) { for_each_pair(active, floor, visit); });
+      floor = block_cutoff<Real>(room - room / 2, room, [&](auto visit) { for_each_pair(contested, floor, visit); });
     }
     ceiling_ = floor - 1;
     wanted_priors_ = lesser(kGrowth * wanted_priors_, kMostPriors);
@@ -133,35 +149,53 @@ class BandReader {
   static constexpr int kMostPriors = 1 << 28;  // above the limit on priors, and safe to multiply by 4
 
  private:
+  struct Summary {
+    Key<Real> bound;
+    Real runner_up;
+  };
+
   static SSD_DEVICE int64_t image() { return blockIdx.x; }
   SSD_DEVICE int64_t first_row() const { return image() * all_.priors(); }
 
   template <class Visit>
   SSD_DEVICE void for_each_bound(Key<Real> floor, Visit visit) const {
-#pragma unroll 4
-    for (int prior = thread_index(); prior < all_.priors(); prior += thread_count()) {
-      const Key<Real> bound = all_.bounds[first_row() + prior];
-      if (bound >= floor) visit(prior, bound);
-    }
+    block_for_each(
+        all_.priors(),
+        [&](int prior) { return Summary{all_.bounds[first_row() + prior], all_.runners_up[first_row() + prior]}; },
+        [&](int prior, const Summary& summary) {
+          if (summary.bound >= floor) visit(prior, summary);
+        });
   }
 
+  SSD_DEVICE bool is_contested(int prior, Real runner_up, Key<Real> floor) const {
+    return runner_up > all_.threshold && make_key(runner_up, prior * all_.columns()) >= floor;
+  }
+
+  SSD_DEVICE unsigned list_contested(Key<Real> floor) const {
+    return block_append([&](auto next_slot) {
+      for_each_bound(floor, [&](int prior, const Summary& summary) {
+        if (is_contested(prior, summary.runner_up, floor)) all_.contested[first_row() + next_slot()] = prior;
+      });
+    });
+  }
+
+  // Only the rows of contested priors are read again.
   template <class Visit>
-  SSD_DEVICE void for_each_pair(int active, Key<Real> floor, Visit visit) const {
+  SSD_DEVICE void for_each_pair(int contested, Key<Real> floor, Visit visit) const {
     const int* taken = all_.taken + image() * all_.columns();
     const auto offer = [&](Key<Real> key, int column) {
       if (key >= floor && key <= ceiling_ && taken[column] < all_.top_k) visit(key);
     };
-    const int shift = all_.best_class_only ? 0 : all_.row_shift;
-    for (int slot = thread_index() >> shift; slot < active; slot += thread_count() >> shift) {
-      const int prior = all_.active[first_row() + slot];
-      if (all_.best_class_only) {
-        const Key<Real> key = all_.bounds[first_row() + prior];
-        offer(key, index_of(key) - prior * all_.columns());
-      } else {
-        const bool soft = all_.activation == Activation::softmax;
-        Row<Real> row(all_.scores, image(), prior, shift, true);
-        all_.for_each_passing(row, prior, soft ? all_.softmaxes[first_row() + prior] : Softmax<Real>{}, offer);
-      }
+    for_each_bound(floor, [&](int prior, const Summary& summary) {
+      if (!is_contested(prior, summary.runner_up, floor))
+        offer(summary.bound, index_of(summary.bound) - prior * all_.columns());
+    });
+    const int shift = all_.scan.rows.shift;
+    const bool soft = all_.activation == Activation::softmax;
+    for (int slot = thread_index() >> shift; slot < contested; slot += thread_count() >> shift) {
+      const int prior = all_.contested[first_row() + slot];
+      const Softmax<Real> softmax = soft ? all_.softmaxes[first_row() + prior] : Softmax<Real>{};
+      all_.for_each_passing(Row<Real>(all_.scan.rows, image(), prior), prior, softmax, offer);
     }
   }
 

@@ -40,8 +40,12 @@ SSD_DEVICE T from_lane(T value, int lane) {
   memcpy(words, &value, sizeof(T));
 #pragma unroll
   for (unsigned& word : words) word = __shfl_sync(kAllLanes, word, lane);
-  memcpy(&value, words, sizeof(T));
+  memcpy(static_cast<void*>(&value), words, sizeof(T));
   return value;
+}
+
+SSD_DEVICE __uint128_t from_lane(__uint128_t value, int lane) {  // memcpy would take this one through the stack
+  return __uint128_t{from_lane<uint64_t>(value >> 64, lane)} << 64 | from_lane<uint64_t>(value, lane);
 }
 
 // Combines the values of each aligned group of `lanes` lanes, a power of two. All of them get the result.

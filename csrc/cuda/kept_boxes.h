@@ -112,6 +112,15 @@ struct KeptBoxes {
     next[place] = atomicExch(&bucket(mix_cell(column, y_level, cell_at(box.y1, y_level))), place);
   }
 
+  // One thread asks whether any of the boxes in [first, end) suppresses the candidate.
+  SSD_DEVICE bool suppresses(const Candidate<Real>& candidate, int first, int end) const {
+    bool suppressed = false;
+    for (int i = first; i < end && !candidate.immune && !suppressed; ++i) {
+      suppressed = candidate.may_lose_to(list.box(i)) && candidate.loses_to(list, i);
+    }
+    return suppressed;
+  }
+
   // One warp asks whether any of the `count` boxes added so far suppresses the candidate.
   SSD_DEVICE bool warp_suppresses(const Candidate<Real>& candidate, int count) const {
     if (count > kFewKept && !candidate.immune) {
@@ -140,7 +149,7 @@ struct KeptBoxes {
     for (int cell = lane_index(); cell < columns * rows; cell += kWarp) {
       const uint64_t column = x.mix_nth_cell(mix(0, candidate.group), cell % columns);
       for (int i = bucket(y.mix_nth_cell(column, cell / columns)); i >= 0; i = next[i]) {
-        if (candidate.loses_to(list, i)) return Search::found;
+        if (candidate.may_lose_to(list.box(i)) && candidate.loses_to(list, i)) return Search::found;
         if (--links_left < 0) return Search::abandoned;
       }
     }

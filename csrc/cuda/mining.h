@@ -17,11 +17,9 @@ struct MinedPrior {
 template <class Real, class Read, class Settle>
 SSD_DEVICE unsigned block_mine(int priors, const Quota& quota, Read read, Settle settle) {
   const auto for_each_prior = [&](auto visit) {
-#pragma unroll 4
-    for (int prior = thread_index(); prior < priors; prior += thread_count()) {
-      const MinedPrior<Real> found = read(prior);
+    block_for_each(priors, read, [&](int prior, MinedPrior<Real> found) {
       visit(prior, found, make_key(found.loss, prior, NanRanks::highest));
-    }
+    });
   };
 
   uint64_t counts = 0;  // positives in the high half, background in the low

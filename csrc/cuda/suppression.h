@@ -34,19 +34,21 @@ struct Candidate {
   Real share;
   bool immune;  // no box can be its rival
 
-  SSD_DEVICE Candidate(const BoxList<Real>& list, int i, Real iou_threshold)
-      : box(measure(list.box(i))),
-        group(list.group(i)),
+  SSD_DEVICE Candidate(const Box<Real>& corners, int64_t group, Real iou_threshold)
+      : box(measure(corners)),
+        group(group),
         threshold(iou_threshold),
         share(threshold > Real(1e-6) && box.area > Real(1e-20) ? threshold * Real(0.999) : 0),
-        immune(threshold >= 1 || !is_usable(list.box(i))) {}
+        immune(threshold >= 1 || !is_usable(corners)) {}
 
-  // A cheap test that every rival passes.
+  // Every rival passes this test, which takes half the instructions of `intersection`.
   SSD_DEVICE bool may_lose_to(const Box<Real>& other) const {
-    return intersection(box, {other.x1, other.y1, other.x2, other.y2, 0}) > share * box.area;
+    const Real width = std::fmin(box.x2, other.x2) - std::fmax(box.x1, other.x1);
+    const Real height = std::fmin(box.y2, other.y2) - std::fmax(box.y1, other.y1);
+    return std::fmax(width, Real{0}) * height > share * box.area;
   }
   SSD_DEVICE bool loses_to(const BoxList<Real>& list, int i) const {
-    return may_lose_to(list.box(i)) && list.group(i) == group && iou(box, measure(list.box(i))) > threshold;
+    return list.group(i) == group && iou(box, measure(list.box(i))) > threshold;
   }
 };
 
@@ -60,11 +62,11 @@ SSD_DEVICE bool warp_find_rivals(const Candidate<Real>& candidate, const BoxList
     unsigned suspects = 0;
 #pragma unroll
     for (int k = 0; k < kWordsInFlight; ++k) {
-      const int i = first + k * kWarp + lane_index();
-      suspects |= (candidate.may_lose_to(list.box(lesser(i, count - 1))) && i < count) << k;
+      suspects |= candidate.may_lose_to(list.box(lesser(first + k * kWarp + lane_index(), count - 1))) << k;
     }
     for (int start = first; ballot(suspects != 0); start += kWarp, suspects >>= 1) {
-      const unsigned bits = ballot((suspects & 1) && candidate.loses_to(list, start + lane_index()));
+      const int i = start + lane_index();
+      const unsigned bits = ballot((suspects & 1) && i < count && candidate.loses_to(list, i));
       if (bits && found(start / kWarp, bits)) return true;
     }
   }
