@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
-from tyro.conf import FlagCreatePairsOff, Positional
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from ssd_detector.commands.tables import print_table
 
@@ -13,7 +14,7 @@ from ssd_detector.commands.tables import print_table
 class Options:
     """Report a data set's splits, classes and problems. Exits with 1 if a problem would stop training."""
 
-    data: Positional[Path]
+    data: Annotated[Positional[Path], arg(metavar="DATA")]
     """A folder of PASCAL VOC, COCO or YOLO data, or its .json, .yaml or .data file."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as JSON."""

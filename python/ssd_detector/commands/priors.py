@@ -4,9 +4,9 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from tyro.conf import FlagCreatePairsOff, Positional
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from ssd_detector.commands.tables import print_table
 from ssd_detector.models.spec import Architecture
@@ -16,7 +16,7 @@ from ssd_detector.models.spec import Architecture
 class Options:
     """Show how a model's priors cover a data set, beside the priors that `ssd train --priors fit` would use."""
 
-    data: Positional[Path]
+    data: Annotated[Positional[Path], arg(metavar="DATA")]
     """A folder of PASCAL VOC, COCO or YOLO data, or its .json, .yaml or .data file."""
     model: Architecture | None = None
     """The architecture: mobilenet, unless --weights brings its own."""
@@ -60,7 +60,7 @@ def _print_report(report: dict[str, Any]) -> None:
     own, fitted = report["priors"].values()
     height, width = report["input_size"]
     print(f"{report['model']} has {own['count']:,} priors on a {width}x{height} input.")
-    print(f"A box of {report['split']} is covered if one of them reaches IoU {report['threshold']:g}.")
+    print(f"A box is covered if one of them reaches IoU {report['threshold']:g}. Split: {report['split']}.")
     for key, title in (("classes", "class"), ("sizes", "size, pixels")):
         pairs = [*((name, own[key][name], fitted[key][name]) for name in own[key]), ("all", own, fitted)]
         print()

@@ -3,18 +3,18 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from tyro.conf import FlagCreatePairsOff, Positional
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from ssd_detector.commands.tables import print_table
 
 
 @dataclass
 class ScoringOptions:
-    weights: Positional[str]
+    weights: Annotated[Positional[str], arg(metavar="WEIGHTS")]
     """A weights file, or coco for torchvision's published SSD300."""
-    data: Positional[Path]
+    data: Annotated[Positional[Path], arg(metavar="DATA")]
     """A folder of PASCAL VOC, COCO or YOLO data, or its .json, .yaml or .data file."""
     split: str | None = None
     """A split, several as val+test, or all. By default val, or else test."""
