@@ -28,7 +28,7 @@ Row = tuple[str, Callable[[], Any], Callable[[], Any]]  # what is timed, before 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HEIGHT, WIDTH, BOXES = 480, 640, 7  # COCO's averages
 _RCNN_SCORES = ("roi_heads.box_predictor.cls_score", 1.0)
-# torchvision's builder, and the score layer with the spread of logits that lets a few thousand candidates through.
+# torchvision's builder, and the score layer with the spread of logits that lets some candidates pass its threshold.
 MODELS = {
     "ssdlite320": ("ssdlite320_mobilenet_v3_large", None),
     "ssd300": ("ssd300_vgg16", None),

@@ -64,5 +64,4 @@ def _as_text(result: dict[str, Any]) -> str:
     frame = f" frame {result['frame']}" if "frame" in result else ""
     counts = ", ".join(f"{count} {name}" for name, count in Counter(result["names"]).most_common())
     drawn = f" -> {result['drawn']}" if "drawn" in result and not result.get("frame") else ""
-    line = f"{result['image']}{frame}: {counts or 'nothing found'}{drawn}"
-    return line.encode(errors="backslashreplace").decode()  # file names need not be valid text
+    return f"{result['image']}{frame}: {counts or 'nothing found'}{drawn}"
