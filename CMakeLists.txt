@@ -19,7 +19,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
+if(NOT APPLE)  # there, a second OpenMP runtime beside torch's own aborts the process
+  find_package(OpenMP COMPONENTS CXX)
+endif()
 
 # Fused multiply-add would change IoU's last bit from one instruction set to the next.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")

@@ -108,17 +108,26 @@ class LossForward {
   // Each prior's loss against its label, or against background. False if any is NaN.
   static bool cross_entropy(const LossImage<T>& image, int64_t begin, int64_t end, T* losses) {
     const int64_t count = image.logits.rows(), columns = image.logits.columns();
+    constexpr int kRun = 16;  // tiles whose logarithms are taken together, so that their long chains overlap
     Buffer<V> tile(columns + kLeastTileColumns);
     Lanes nan = 0;
-    for (int64_t first = begin * kLanes<T>; first < end * kLanes<T>; first += kLanes<T>) {
-      image.logits.load_tile(first, tile);
-      V target = tile[0];
-      for_each_lane(kinds_of<T>(image.matches, first, count).positive,
-                    [&](int lane) { target[lane] = tile[image.columns[first + lane]][lane]; });
-      const V top = largest<V>(tile, 0, columns),
-              loss = log(exponentiate<V>(tile, columns, top, image.logits.after(first))) - (target - top);
-      nan |= lanes_of(loss != loss);
-      store(losses + first, loss);
+    for (; begin < end; begin += kRun) {
+      const int run = min<int64_t>(kRun, end - begin);
+      V sums[kRun], targets[kRun];
+      for (int i = 0; i < run; ++i) {
+        const int64_t first = (begin + i) * kLanes<T>;
+        image.logits.load_tile(first, tile);
+        V target = tile[0];
+        for_each_lane(kinds_of<T>(image.matches, first, count).positive,
+                      [&](int lane) { target[lane] = tile[image.columns[first + lane]][lane]; });
+        const V top = largest<V>(tile, 0, columns);
+        targets[i] = target - top, sums[i] = exponentiate<V>(tile, columns, top, image.logits.after(first));
+      }
+      for (int i = 0; i < run; ++i) {
+        const V loss = log(sums[i]) - targets[i];
+        nan |= lanes_of(loss != loss);
+        store(losses + (begin + i) * kLanes<T>, loss);
+      }
     }
     return !nan;
   }

@@ -59,11 +59,10 @@ struct ZipQuads {
   }
 };
 
-// Transposes sixteen bytes of each row into four columns, or eight of a half type.
+// Finishes the transposition of sixteen bytes of each row, into four columns, or eight of a half type.
 template <class Stored>
-SSD_SHARED void transpose_quads(const Stored* const* rows, int64_t column, Vec<float>* tile) {
-  const Vec<float> a = load_quads(rows, column), b = load_quads(rows + 1, column);
-  const Vec<float> c = load_quads(rows + 2, column), d = load_quads(rows + 3, column);
+SSD_SHARED void store_transposed(Vec<float> a, Vec<float> b, Vec<float> c, Vec<float> d, int64_t column,
+                                 Vec<float>* tile) {
   const Vec<float> ab_low = shuffle<ZipQuads<0, 1>>(a, b), ab_high = shuffle<ZipQuads<1, 1>>(a, b);
   const Vec<float> cd_low = shuffle<ZipQuads<0, 1>>(c, d), cd_high = shuffle<ZipQuads<1, 1>>(c, d);
   const Vec<float> words[] = {shuffle<ZipQuads<0, 2>>(ab_low, cd_low), shuffle<ZipQuads<1, 2>>(ab_low, cd_low),
@@ -77,6 +76,38 @@ SSD_SHARED void transpose_quads(const Stored* const* rows, int64_t column, Vec<f
     }
   }
 }
+
+template <class Stored>
+SSD_SHARED void transpose_16_bytes(const Stored* const* rows, int64_t column, Vec<float>* tile) {
+  store_transposed<Stored>(load_quads(rows, column), load_quads(rows + 1, column), load_quads(rows + 2, column),
+                           load_quads(rows + 3, column), column, tile);
+}
+
+#ifdef __AVX512F__
+// The first (0) or second (1) sixteen bytes of each 32, from a and b in turn.
+template <int kHalf>
+struct ZipQuadPairs {
+  static constexpr int source(int lane, int lanes) {
+    return lane / 4 % 2 * lanes + lane / 8 * 8 + 4 * kHalf + lane % 4;
+  }
+};
+
+// Twice as much from as many loads, which are the scarce thing.
+template <class Stored>
+SSD_SHARED void transpose_32_bytes(const Stored* const* rows, int64_t column, Vec<float>* tile) {
+  const auto eighth_rows = [&](int row) -> Vec<float> {
+    const auto first = load_as<__m256>(rows[row] + column);
+    return _mm512_insertf32x8(_mm512_castps256_ps512(first), load_as<__m256>(rows[row + 8] + column), 1);
+  };
+  Vec<float> low[4], high[4];
+  for (int row = 0; row < 4; ++row) {
+    const Vec<float> a = eighth_rows(row), b = eighth_rows(row + 4);
+    low[row] = shuffle<ZipQuadPairs<0>>(a, b), high[row] = shuffle<ZipQuadPairs<1>>(a, b);
+  }
+  store_transposed<Stored>(low[0], low[1], low[2], low[3], column, tile);
+  store_transposed<Stored>(high[0], high[1], high[2], high[3], column + 16 / sizeof(Stored), tile);
+}
+#endif
 
 // Streaming stores skip reading each line before overwriting it, but leave nothing in the cache.
 void write_zeros(char* begin, int64_t bytes, [[maybe_unused]] bool may_stream) {
@@ -219,8 +250,15 @@ __attribute__((noinline)) void Matrix<T>::gather_stored(const Stored* data, cons
       for (int lane = 0; lane < kLanes<T>; ++lane) fits &= rows[lane] - data <= last_start;
     }
     if (fits) {
-      for (int64_t column = 0; column < columns; column += kStep) {
-        transpose_quads(rows, max<int64_t>(min(column, columns - kStep), 0), tile);
+      // The last step overlaps the one before.
+      int64_t column = 0;
+#ifdef __AVX512F__
+      for (; columns >= 2 * kStep && column + kStep < columns; column += 2 * kStep) {
+        transpose_32_bytes(rows, min(column, columns - 2 * kStep), tile);
+      }
+#endif
+      for (; column < columns; column += kStep) {
+        transpose_16_bytes(rows, max<int64_t>(min(column, columns - kStep), 0), tile);
       }
       return;
     }
