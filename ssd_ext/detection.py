@@ -117,7 +117,7 @@ def _split_image_size(image_size: Tensor | Sequence[float] | None) -> tuple[Tens
         return None, None, None
     if isinstance(image_size, Tensor):
         return image_size.detach(), None, None
-    if not hasattr(image_size, "__len__") or len(image_size) != 2 or any(hasattr(n, "__len__") for n in image_size):
+    if not hasattr(image_size, "__len__") or len(image_size) != 2 or isinstance(image_size[0], (list, tuple)):
         raise ValueError(f"image_size must be (height, width) or a [B, 2] tensor, got {image_size}")
     height, width = image_size
     if not (height > 0 and width > 0):

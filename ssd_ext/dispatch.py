@@ -27,7 +27,8 @@ def define(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -
     """Register ``ssd_ext::NAME``. ``allocate`` checks the arguments and makes the outputs, so it is the fake kernel."""
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    # After a graph break the compiler would otherwise try to trace into the kernel.
+    _library.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"ssd_ext::{name}", allocate, lib=_library)
     return getattr(torch.ops.ssd_ext, name).default
 

@@ -161,3 +161,10 @@ def test_priors_changed_in_place_are_seen(kernels):
     kernels.match(priors, boxes)
     priors.numpy()[:] *= 0.5  # behind torch's version counter
     assert_same(kernels.match(priors, boxes), reference.match(priors, boxes))
+
+
+@pytest.mark.parametrize("force", FORCES)
+def test_threads_that_share_one_image_agree_on_ties(kernels, set_threads, force):
+    priors, boxes = lattice_boxes((70_000,), 0, extent=150), lattice_boxes((1, 60), 1, extent=150)
+    set_threads(3)
+    assert_same(kernels.match(priors, boxes, force=force), reference.match(priors, boxes, force=force))
