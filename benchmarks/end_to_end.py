@@ -1,0 +1,177 @@
+"""Whole SSD300 models, ours beside torchvision's ssd300_vgg16: images a second in training and in inference.
+
+Run ``python -m benchmarks.end_to_end``. Both sides start from random weights, use the same precision, and train on
+the same files through their own loader with the paper's augmentation. Ours caches decoded pictures.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import models, tv_tensors
+from torchvision.transforms import v2
+
+from benchmarks.accelerate import median_seconds
+from benchmarks.measuring import waiting
+from ssd_detector.augment import Augmentation
+from ssd_detector.data import Sample, load_dataset, training_splits
+from ssd_detector.data.images import load_image
+from ssd_detector.detector import Detector, Postprocessing
+from ssd_detector.hardware import autocast, choose_device, choose_dtype
+from ssd_detector.models.network import SSD
+from ssd_detector.scenes import write_scenes
+from ssd_detector.training.batches import Batches
+from ssd_detector.training.learner import Learner
+from ssd_detector.training.settings import Resolved, Settings
+from ssd_detector.training.start import initial_model
+from ssd_detector.training.team import Team
+
+LEARNING_RATE = 1e-5  # low enough for random weights to stay finite
+Row = dict[str, Any]
+
+
+class TorchvisionExamples(Dataset):
+    """The transforms that torchvision's reference scripts use for SSD. Indices wrap around."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self.samples = [sample for sample in samples if len(sample.boxes)]  # its crop needs a box
+        self.transform = v2.Compose(
+            [
+                v2.RandomPhotometricDistort(),
+                v2.RandomZoomOut(fill=(123, 117, 104)),
+                v2.RandomIoUCrop(),
+                v2.RandomHorizontalFlip(),
+                v2.ToImage(),
+                v2.ToDtype(torch.float32, scale=True),
+                v2.SanitizeBoundingBoxes(),
+                v2.ToPureTensor(),
+            ]
+        )
+
+    def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
+        sample = self.samples[index % len(self.samples)]
+        boxes = tv_tensors.BoundingBoxes(sample.boxes, format="XYXY", canvas_size=(sample.height, sample.width))
+        return self.transform(load_image(sample.image), {"boxes": boxes, "labels": torch.from_numpy(sample.labels)})
+
+
+def our_steps(model: SSD, settings: Resolved, samples: Sequence[Sample], team: Team, count: int) -> Iterator[Tensor]:
+    augmentation = Augmentation(model.spec, settings.augmentation, settings.zoom_out)
+    batches = Batches(samples, augmentation, settings.batch_size, settings.seed, team)
+    learner = Learner(model, settings, count, team)
+    for index, batch in enumerate(batches.load(range(count), team.default_workers(), team.device)):
+        yield learner.step(batch, index).sum()
+
+
+def torchvision_steps(
+    model: nn.Module, settings: Resolved, samples: Sequence[Sample], team: Team, count: int
+) -> Iterator[Tensor]:
+    device, dtype = team.device, choose_dtype(settings.precision, team.device)
+    optimizer = torch.optim.SGD(model.train().parameters(), LEARNING_RATE, momentum=0.9, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    for batch in DataLoader(
+        TorchvisionExamples(samples),
+        settings.batch_size,
+        sampler=range(count * settings.batch_size),
+        num_workers=team.default_workers(),
+        collate_fn=list,
+        pin_memory=device.type == "cuda",
+    ):
+        images = [image.to(device, non_blocking=True) for image, _ in batch]
+        targets = [{key: part.to(device, non_blocking=True) for key, part in target.items()} for _, target in batch]
+        with autocast(device, dtype):
+            loss = sum(model(images, targets).values())
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        yield loss.detach()
+
+
+def steps_per_second(steps: Iterator[Tensor], warm_up: int, timed: int, device: torch.device) -> float:
+    def take(count: int) -> Callable[[], list[Tensor]]:
+        return waiting(lambda: [next(steps) for _ in range(count)], device.type)
+
+    take(warm_up)()
+    start = time.perf_counter()
+    losses = take(timed)()
+    seconds = time.perf_counter() - start
+    assert torch.stack(losses).isfinite().all()
+    return timed / seconds
+
+
+def row(job: str, images: int, ours: float, theirs: float) -> Row:
+    """``ours`` and ``theirs`` are batches a second."""
+    print(f"{job}, batch {images}: {ours * images:,.1f} against {theirs * images:,.1f} images/s, {ours / theirs:.2f}x")
+    return {"job": job, "batch": images, "ours": ours * images, "torchvision": theirs * images, "ratio": ours / theirs}
+
+
+@torch.no_grad()
+def inference_row(detector: Detector, stock: nn.Module, samples: Sequence[Sample], size: int) -> Row:
+    """From bytes at the input size on the host, to detections on the host."""
+    pixels = [detector.preprocess(load_image(sample.image))[0].byte() for sample in (list(samples) * size)[:size]]
+
+    def theirs() -> list[dict[str, Tensor]]:
+        with autocast(detector.device, detector.dtype):
+            found = stock(list(torch.stack(pixels).to(detector.device) / 255))
+        return [{key: part.cpu() for key, part in image.items()} for image in found]
+
+    runs = [lambda: detector.run(pixels, [detector.spec.input_size] * size), theirs]
+    for run in runs:
+        assert all(len(image["boxes"]) for image in run())
+    return row("inference", size, *(1 / seconds for seconds in median_seconds(runs, 2)))
+
+
+def compare(data: Path, batch_sizes: list[int], steps: int) -> dict[str, Any]:
+    team, dataset = Team(choose_device()), load_dataset(data)
+    samples, _ = training_splits(dataset)
+    asked = Settings(
+        model="ssd300", recipe="voc07", backbone="random", batch_size=max(batch_sizes), learning_rate=LEARNING_RATE
+    )
+    model, settings = initial_model(asked, dataset.class_names, samples)
+    limits = Postprocessing()
+    stock = models.detection.ssd300_vgg16(
+        weights_backbone=None,
+        num_classes=model.spec.columns,
+        score_thresh=limits.score_threshold,
+        nms_thresh=limits.iou_threshold,
+        topk_candidates=limits.top_k,
+        detections_per_img=limits.max_detections,
+    ).to(team.device, memory_format=torch.channels_last)
+
+    detector = Detector(model, precision=settings.precision, cuda_graph=True, **asdict(limits))
+    rows = [inference_row(detector, stock.eval(), samples, size) for size in batch_sizes]
+    # A loader starts with two batches ready per worker, and is still filling its queue at the last timed step.
+    queued = 2 * team.default_workers()
+    rates = [
+        steps_per_second(make(network, settings, samples, team, 1 + 2 * queued + steps), 1 + queued, steps, team.device)
+        for make, network in ((our_steps, model), (torchvision_steps, stock))
+    ]
+    rows.append(row("training", settings.batch_size, *rates))
+    return {"device": str(team.device), "dtype": str(detector.dtype), "workers": team.default_workers(), "rows": rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a data set; by default, generated scenes")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32], help="training takes the largest")
+    parser.add_argument("--steps", type=int, default=45, help="timed training steps")
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        data = options.data or write_scenes(Path(folder), {"train": 256, "val": 1})
+        results = compare(data, options.batch_sizes, options.steps)
+    if options.json:
+        options.json.write_text(json.dumps(results | {"data": options.data.name if options.data else "scenes"}))
+
+
+if __name__ == "__main__":
+    main()
