@@ -17,12 +17,14 @@ void iou_rows(const Matrix<T>& a, int64_t begin, int64_t end, const MeasuredBox<
   const int64_t whole = count / kLanes<T>, rest = count % kLanes<T>;
   // A row's last vector may spill into the rows that this thread writes next.
   const int64_t spill_end = count == columns ? end - divide_up(kLanes<T>, columns) : begin;
+  // Where this thread writes soon. The rest of a long row is another thread's, and fetching it would slow that one.
+  const int64_t ahead = count == columns ? 2048 : columns * sizeof(T);
   for (int64_t first = begin; first < end; first += kLanes<T>) {
     const MeasuredBox<Vec<T>> boxes = measure(a.boxes(first));
     for (int64_t row = first, last = min(first + kLanes<T>, end); row < last; ++row) {
       const MeasuredBox<Vec<T>> box = splat_box(box_in_lane(boxes, row - first));
       T* target = out + row * columns;
-      const Lookahead next = {reinterpret_cast<uintptr_t>(target) + 2048, SSD_VECTOR_BYTES};
+      const Lookahead next = {reinterpret_cast<uintptr_t>(target) + (row + 1 < end) * ahead, SSD_VECTOR_BYTES};
 #pragma GCC unroll 4
       for (int64_t tile = 0; tile < whole; ++tile)
         next.fetch(tile), store(target + tile * kLanes<T>, iou(box, tiles[tile]));
