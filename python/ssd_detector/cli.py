@@ -1,5 +1,6 @@
 """The ``ssd`` command. Imports only what the chosen subcommand needs."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ _EXTRA = ("huggingface_hub", "matplotlib", "PIL", "rich", "safetensors", "tyro",
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one subcommand and give its exit status. A user's mistake becomes one line on stderr."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # class and file names need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(name, rest)
     except BrokenPipeError:  # the reader, such as `head`, has had enough

@@ -24,7 +24,7 @@ from ssd_detector.training.loop import train
 from ssd_detector.training.plots import save_sheet
 from ssd_ext import reference
 
-_INPUT_SIDE = 128
+_INPUT_SIDE = 96
 _TIMED_IMAGES = 32
 
 
@@ -39,7 +39,7 @@ class Demo:
     workload: str
 
 
-def demo(out: str | Path | None = None, *, epochs: int = 8, scenes: int = 800, device: str = "auto") -> Demo:
+def demo(out: str | Path | None = None, *, epochs: int = 10, scenes: int = 800, device: str = "auto") -> Demo:
     """Train a detector from scratch on generated scenes and score it on others. Needs no data and no network.
 
     Args:
@@ -57,11 +57,12 @@ def demo(out: str | Path | None = None, *, epochs: int = 8, scenes: int = 800, d
         data,
         folder / "run",
         backbone="random",
-        input_size=(_INPUT_SIDE,),
+        input_size=_INPUT_SIDE,
+        sources=(0, 1),  # the coarser maps add half to the time, and these objects do not need them
         epochs=epochs,
         val_every=2,
         batch_size=16,
-        learning_rate=2e-3,
+        learning_rate=3e-3,
         device=device,
     )
 

@@ -43,7 +43,7 @@ class ConvNorm(nn.Module):
 
     def _convolve(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         conv = self.conv
-        geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        geometry = (conv.stride, conv.kernel_size[0] // 2, conv.dilation, conv.groups)
         if features.is_cpu and features.requires_grad and conv.groups > 1 and conv.stride[0] > 1:
             # oneDNN's bfloat16 input gradient of a strided depthwise convolution is 8 to 30 times slower than float32.
             with torch.autocast("cpu", enabled=False):
@@ -52,6 +52,10 @@ class ConvNorm(nn.Module):
 
 
 class _Residual(nn.Sequential):
+    def __init__(self, *layers: ConvNorm) -> None:
+        super().__init__(*layers)
+        nn.init.zeros_(layers[-1].norm.weight)  # starting as the identity makes training from scratch much faster
+
     def forward(self, features: Tensor) -> Tensor:
         return features + super().forward(features)
 

@@ -72,7 +72,7 @@ class SSD(nn.Module):
             for name, layer in parent.named_children():
                 if isinstance(layer, mobilenet.ConvNorm):
                     setattr(parent, name, layer.folded())
-        return network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return network.requires_grad_(False).to(memory_format=torch.channels_last)
 
     def _source_maps(self, features: Tensor) -> list[Tensor]:
         maps = []

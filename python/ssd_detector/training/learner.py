@@ -10,7 +10,7 @@ import ssd_ext
 from ssd_detector.hardware import autocast, choose_dtype
 from ssd_detector.models.network import SSD
 from ssd_detector.training.batches import Batch
-from ssd_detector.training.settings import Settings
+from ssd_detector.training.settings import Resolved
 from ssd_detector.training.team import Team
 
 _MAX_GRADIENT_NORM = 10.0  # a batch with few positives, or none, divides its loss by very little
@@ -18,9 +18,9 @@ _MAX_WARM_UP_STEPS = 500
 
 
 class Learner:
-    """A model with its optimiser. The settings must be resolved."""
+    """A model with its optimiser."""
 
-    def __init__(self, model: SSD, settings: Settings, total_steps: int, team: Team) -> None:
+    def __init__(self, model: SSD, settings: Resolved, total_steps: int, team: Team) -> None:
         self.settings, self.total_steps, self.team = settings, total_steps, team
         self.dtype = choose_dtype(settings.precision, team.device)
         self.model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
@@ -51,9 +51,17 @@ class Learner:
         with autocast(self.team.device, self.dtype):
             logits, offsets = self.network(batch.images)
         matches = ssd_ext.match(priors, batch.boxes)
-        mining = {"ratio": settings.negative_ratio, "min_negatives": settings.min_negatives}
         losses = torch.stack(
-            ssd_ext.multibox_loss(logits, offsets, priors, batch.boxes, batch.labels, matches=matches, **mining)
+            ssd_ext.multibox_loss(
+                logits,
+                offsets,
+                priors,
+                batch.boxes,
+                batch.labels,
+                matches=matches,
+                ratio=settings.negative_ratio,
+                min_negatives=settings.min_negatives,
+            )
         )
         if self.team.size > 1:  # divide by the positives of all processes, not by this one's
             positives = (matches >= 0).sum()

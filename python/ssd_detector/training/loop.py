@@ -25,7 +25,7 @@ from ssd_detector.training.batches import Batch, Batches
 from ssd_detector.training.learner import Learner
 from ssd_detector.training.progress import TrainingProgress
 from ssd_detector.training.run_folder import Row, RunFolder, State
-from ssd_detector.training.settings import Settings, for_resuming
+from ssd_detector.training.settings import Resolved, Settings, for_resuming
 from ssd_detector.training.start import initial_model
 from ssd_detector.training.team import Team, join_team
 from ssd_detector.weights import save_weights
@@ -50,7 +50,7 @@ class Run:
 
 @dataclass(frozen=True)
 class _Plan:
-    settings: Settings
+    settings: Resolved
     state: State
     train_samples: Sequence[Sample]
     val_samples: Sequence[Sample]
@@ -69,7 +69,10 @@ def train(data: str | Path, out: str | Path, *, resume: bool = False, overwrite:
     Raises:
         UserError: for faulty data or settings, an existing run, or a loss that is not finite.
     """
-    asked = Settings(**{name: str(v) if isinstance(v, Path) else as_tuples(v) for name, v in settings.items()})
+    settings = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
+    if isinstance(settings.get("input_size"), int):
+        settings["input_size"] = (settings["input_size"],)
+    asked = Settings(**as_tuples(settings))
     asked.check()
     folder = RunFolder(out)
     with join_team(asked.device) as team:
@@ -94,15 +97,14 @@ def _prepare(
     dataset = load_dataset(data)
     print_problems(dataset.problems)
     train_samples, val_samples = _choose_samples(dataset, saved or asked)
-    if saved is not None:
-        asked = for_resuming(saved, asked, len(train_samples))
-    if state is None:
-        model, settings = initial_model(asked, dataset.class_names, train_samples)
+    resumed = saved and for_resuming(saved, asked, len(train_samples))
+    if state is None or resumed is None:
+        model, settings = initial_model(resumed or asked, dataset.class_names, train_samples)
         state = State(model.spec, model.state_dict(), len(train_samples))
     elif (state.spec.class_names, state.train_images) != (tuple(dataset.class_names), len(train_samples)):
         raise UserError(f"cannot resume: {data} has other classes or images than {folder.path} was trained on")
     else:
-        settings = asked
+        settings = resumed
     if settings.epochs < len(state.history):
         raise UserError(f"--epochs is {settings.epochs}, but {folder.path} has already finished {len(state.history)}")
     if settings.batch_size < team.size:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from ssd_detector.atomic import write_atomically
 from ssd_detector.drawing import draw_detections
+from ssd_detector.figures import figure_at
 from ssd_detector.metrics import Scores
 from ssd_detector.training.batches import Batch
 from ssd_detector.training.run_folder import Row
@@ -23,37 +23,34 @@ def plot_history(history: Sequence[Row], path: Path) -> None:
     panels = {"Training loss": {"classification_loss": "classification", "localization_loss": "localisation"}}
     if any("ap" in row for row in history):
         panels["Validation"] = {"ap50": "AP50", "ap": "AP"}
-    figure = Figure((5 * len(panels), 3.8), layout="constrained")
-    for axes, (title, columns) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for column, label in columns.items():
-            axes.plot(
-                *zip(*((row["epoch"], row[column]) for row in history if column in row), strict=True), ".-", label=label
-            )
-        axes.set(title=title, xlabel="epoch", ylim=(0, 1 if "ap" in columns else None))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.grid(alpha=0.3)
-        axes.legend()
-    _save(figure, path)
+    with figure_at(path, 5 * len(panels), 3.8) as figure:
+        for index, (title, columns) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(1, len(panels), index)
+            for column, label in columns.items():
+                rows = [row for row in history if column in row]
+                axes.plot([row["epoch"] for row in rows], [row[column] for row in rows], ".-", label=label)
+            axes.set(title=title, xlabel="epoch", ylim=(0, 1 if "ap" in columns else None))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid(alpha=0.3)
+            axes.legend()
 
 
 def plot_precision_recall(scores: Scores, epoch: int, path: Path) -> None:
     """A curve per class at IoU 0.5. Of many classes the weakest are named, and the rest are grey."""
-    figure = Figure((7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    lines, labels = [], []
-    for rank, (name, result) in enumerate(sorted(scores.classes.items(), key=lambda item: item[1].ap50)):
-        recall, precision = [0, *result.curve.recall], [*result.curve.precision, 0]
-        if rank < _LEGEND_CLASSES:
-            lines += axes.step(recall, precision, where="post", zorder=3)
-            labels.append(f"{name[:30]} {result.ap50:.3f}")
-        else:
-            axes.step(recall, precision, where="post", color="0.8", linewidth=0.8)
-    title = f"Epoch {epoch}: AP50 {scores.ap50:.3f}"
-    axes.set(title=title, xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.01))
-    axes.grid(alpha=0.3)
-    for text in figure.legend(lines, labels, loc="outside right upper").get_texts():
-        text.set_parse_math(False)
-    _save(figure, path)
+    with figure_at(path, 7, 4.2) as figure:
+        axes = figure.subplots()
+        lines, labels = [], []
+        for rank, (name, result) in enumerate(sorted(scores.classes.items(), key=lambda item: item[1].ap50)):
+            recall, precision = [0, *result.curve.recall], [*result.curve.precision, 0]
+            if rank < _LEGEND_CLASSES:
+                lines += axes.step(recall, precision, where="post", zorder=3)
+                labels.append(f"{result.ap50:.3f} {name[:30]}")
+            else:
+                axes.step(recall, precision, where="post", color="0.8", linewidth=0.8)
+        title = f"Epoch {epoch}: AP50 {scores.ap50:.3f}"
+        axes.set(title=title, xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.01))
+        axes.grid(alpha=0.3)
+        figure.legend(lines, labels, loc="outside right upper")
 
 
 def draw_batch(batch: Batch, class_names: Sequence[str], path: Path) -> None:
@@ -75,10 +72,4 @@ def save_sheet(pictures: Sequence[Image.Image], path: Path) -> None:
         sheet.paste(picture, (index % 4 * width + 2, index // 4 * height + 2))
     content = io.BytesIO()
     sheet.save(content, "JPEG", quality=92)
-    write_atomically(path, content.getvalue())
-
-
-def _save(figure: Figure, path: Path) -> None:
-    content = io.BytesIO()
-    figure.savefig(content, format="png")
     write_atomically(path, content.getvalue())

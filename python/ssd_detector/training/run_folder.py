@@ -11,7 +11,7 @@ from torch import Tensor
 from ssd_detector.atomic import write_atomically
 from ssd_detector.errors import UserError
 from ssd_detector.models.spec import ModelSpec, as_tuples
-from ssd_detector.training.settings import Settings
+from ssd_detector.training.settings import Resolved
 from ssd_detector.weights import FORMAT_VERSION, read_tensors, write_tensors
 
 COLUMNS = ("epoch", "classification_loss", "localization_loss", "learning_rate", "seconds", "voc07", "ap50", "ap")
@@ -45,7 +45,7 @@ class RunFolder:
         """The run's own files that exist, the state first."""
         return [file for file in vars(self).values() if file != self.path and file.exists()]
 
-    def begin(self, settings: Settings, data: Path, *, afresh: bool) -> None:
+    def begin(self, settings: Resolved, data: Path, *, afresh: bool) -> None:
         """Record the settings, after removing an earlier run's own files if this one starts afresh."""
         self.path.mkdir(parents=True, exist_ok=True)
         for file in self.files() if afresh else ():
@@ -53,12 +53,12 @@ class RunFolder:
         record = {"format_version": FORMAT_VERSION, "data": str(data), "settings": asdict(settings)}
         write_atomically(self.settings, json.dumps(record, indent=2).encode() + b"\n")
 
-    def read_settings(self) -> Settings:
+    def read_settings(self) -> Resolved:
         try:
             record = json.loads(self.settings.read_bytes())
             if record["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"format version {record['format_version']} is not {FORMAT_VERSION}")
-            return Settings(**as_tuples(record["settings"]))
+            return Resolved(**as_tuples(record["settings"]))
         except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
             raise UserError(f"cannot resume: {self.settings} is not a run's settings ({error})") from error
 

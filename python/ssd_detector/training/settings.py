@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 from ssd_detector.errors import UserError
 from ssd_detector.models.spec import Architecture
 
+AugmentationStyle = Literal["none", "mirror", "mild", "paper"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -42,7 +44,7 @@ class Settings:
     """Applied to convolution kernels alone."""
     freeze: int | None = None
     """Leave the backbone fixed until it has halved the picture this many times. 0 trains all of it."""
-    augmentation: Literal["none", "mirror", "mild", "paper"] | None = None
+    augmentation: AugmentationStyle | None = None
     """`paper` is SSD's whole recipe; `mild` has gentler colours and crops, for short runs."""
     zoom_out: float | None = None
     """The largest canvas, as a multiple of the picture's sides. 1 turns zooming out off."""
@@ -97,6 +99,21 @@ class Settings:
         return {f.name: getattr(self, f.name) for f in fields(Settings) if getattr(self, f.name) != f.default}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Resolved(Settings):
+    """Settings with everything filled in that the training loop needs."""
+
+    epochs: int
+    val_every: int
+    batch_size: int
+    learning_rate: float
+    freeze: int
+    augmentation: AugmentationStyle
+    zoom_out: float
+    min_negatives: int
+    localization_weight: float
+
+
 _LEAST = {
     **dict.fromkeys(("epochs", "val_every", "batch_size", "zoom_out"), 1),
     **dict.fromkeys(("learning_rate", "weight_decay", "negative_ratio", "localization_weight"), 0),
@@ -116,15 +133,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def resolve(settings: Settings, architecture: Architecture, images: int) -> Settings:
+def resolve(settings: Settings, architecture: Architecture, images: int) -> Resolved:
     """Fill in what was left open, for this architecture and this many training images."""
     vgg = architecture.startswith("ssd")
     pretrained = settings.weights is not None or settings.backbone != "random"
     if settings.recipe == "default":
         sgd = settings.optimizer == "sgd"
-        shown = 7_000 if vgg else 16_000  # images in a run: VGG needs fewer, and each costs ten times as much
+        shown = 5_800 if vgg else 16_000  # images in a run: VGG needs fewer, and each costs ten times as much
         values: dict[str, Any] = {
-            "epochs": min(max(round(shown / images), 24), 200),
+            "epochs": min(max(round(shown / images), 20), 200),
             "batch_size": 8 if images < 2_000 else 32,
             "optimizer": "adamw",
             "learning_rate": 2e-4 if vgg and not sgd else 1e-3,
@@ -155,10 +172,10 @@ def resolve(settings: Settings, architecture: Architecture, images: int) -> Sett
         }
     values |= {"model": architecture} | settings.chosen()
     values["batch_size"] = min(values["batch_size"], images)
-    return Settings(**{"val_every": math.ceil(values["epochs"] / 10)} | values)
+    return Resolved(**{"val_every": math.ceil(values["epochs"] / 10)} | values)
 
 
-def for_resuming(saved: Settings, asked: Settings, images: int) -> Settings:
+def for_resuming(saved: Resolved, asked: Settings, images: int) -> Resolved:
     """A run's own settings, with the few changes that a resumed run accepts."""
     changes = asked.chosen()
     if "batch_size" in changes:

@@ -15,11 +15,11 @@ from ssd_detector.models.network import SSD
 from ssd_detector.models.pretrained import load_backbone
 from ssd_detector.models.spec import standard_spec
 from ssd_detector.training.batches import training_targets
-from ssd_detector.training.settings import Settings, flag, resolve
+from ssd_detector.training.settings import Resolved, Settings, flag, resolve
 from ssd_detector.weights import load_weights
 
 
-def initial_model(asked: Settings, class_names: Sequence[str], samples: Sequence[Sample]) -> tuple[SSD, Settings]:
+def initial_model(asked: Settings, class_names: Sequence[str], samples: Sequence[Sample]) -> tuple[SSD, Resolved]:
     """Build the model, the same for the same seed, and resolve the settings for it."""
     size = (asked.input_size[0], asked.input_size[-1]) if asked.input_size else None
     with torch.random.fork_rng(devices=[]):
