@@ -1,4 +1,5 @@
-// The module _ssd_ext. Its functions take tensors that the ssd_ext package has checked and allocated.
+// The module _ssd_ext. Its functions take tensors that the ssd_ext package has checked and, but for
+// the result of nms, allocated.
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
@@ -57,10 +58,18 @@ void multibox_loss_backward(const py::tuple& terms, Tensor upstream_classificati
             call.view(logits_gradient), call.view(offsets_gradient)});
 }
 
-int64_t nms(Tensor boxes, Tensor scores, Tensor groups, double iou_threshold, Tensor out) {
+py::object nms(Tensor boxes, Tensor scores, Tensor groups, double iou_threshold) {
   Call call;
-  return call.run(&Kernels::nms,
-                  {call.view(boxes), call.view(scores), call.view_or_null(groups), iou_threshold, call.view(out)});
+  NmsArgs args{call.view(boxes), call.view(scores), call.view_or_null(groups), iou_threshold, {}};
+  const int64_t count = args.scores.size[2];
+  if (call.is_on_cpu()) {
+    dlpack::IndexVector kept(count);
+    args.out = kept.view();
+    return kept.into_tensor(Runtime::instance->exchange, call.run(&Kernels::nms, args));
+  }
+  const py::object kept = call.new_empty(count, "int64");
+  args.out = call.view(kept);
+  return kept.attr("resize_")(call.run(&Kernels::nms, args));
 }
 
 // `options` are those of multiclass_nms, and `out` the fields of Detections, each in their order.

@@ -70,16 +70,22 @@ class Call final : public Context {
     return (kernels.*kernel)(args, *this);
   }
 
+  bool is_on_cpu() const { return device_type_ == dlpack::kCpu; }
+
+  py::object new_empty(int64_t count, const char* dtype) const {
+    return first_.attr("new_empty")(count, py::arg("dtype") = runtime_.torch.attr(dtype));
+  }
+
   void* scratch(size_t bytes) override {
     py::gil_scoped_acquire locked;
-    py::object memory = first_.attr("new_empty")(bytes, py::arg("dtype") = runtime_.torch.attr("uint8"));
+    py::object memory = new_empty(bytes, "uint8");
     scratch_.push_back(memory);
     return PyLong_AsVoidPtr(memory.attr("data_ptr")().ptr());
   }
 
  private:
   const Kernels& prepare_device() {
-    if (device_type_ == dlpack::kCpu) {
+    if (is_on_cpu()) {
       threads = runtime_.forked ? 1 : runtime_.get_num_threads().cast<int>();
       return *runtime_.instruction_set.kernels;
     }

@@ -42,7 +42,7 @@ int64_t nms_in(const NmsArgs& args, int threads) {
   const Matrix<T> boxes(args.boxes, 0), scores = Matrix<T>::column(args.scores, 0);
   const int64_t total = boxes.rows();
   if (total == 0) return 0;
-  Buffer<Key<T>> keys(total);
+  StackBuffer<Key<T>> keys(total);
   Key<T>* end = keys;
   for (int32_t first = 0; first < total; first += kLanes<T>) {
     const Vec<T> values = scores.load_column(first);
@@ -52,17 +52,17 @@ int64_t nms_in(const NmsArgs& args, int threads) {
   const int32_t count = end - keys;
   sort_keys(keys, count);
 
-  Buffer<Box<T>> sorted(count);
+  StackBuffer<Box<T>> sorted(count);
   for (int32_t i = 0; i < count; ++i) sorted[i] = boxes.box(id_of(keys[i]));
   std::fill_n(sorted + count, kLanes<T>, Box<T>{});
-  Buffer<int32_t> groups;
+  StackBuffer<int32_t> groups;
   int32_t group_count = 1;
   if (args.groups.data) {
     int32_t* unsorted = groups.reserve(2 * total) + total;
     group_count = number_groups(args.groups, unsorted);
     for (int32_t i = 0; i < count; ++i) groups[i] = unsorted[id_of(keys[i])];
   }
-  Buffer<uint8_t> keep(count);
+  StackBuffer<uint8_t> keep(count);
   suppress<T>(sorted, groups, group_count, count, args.iou_threshold, threads, keep);
 
   int64_t* out = args.out.as<int64_t>();

@@ -4,6 +4,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstdlib>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -26,10 +28,19 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
+struct OwnedTensor {
+  uint32_t major, minor;
+  void* context;
+  void (*release)(OwnedTensor*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
 struct Exchange {
   uint32_t major, minor;
   const Exchange* older;
-  void* unused[3];
+  void* unused[2];
+  int (*adopt)(OwnedTensor* tensor, void** object);
   int (*describe)(void* object, Tensor* out);
   int (*current_stream)(int32_t device_type, int32_t device_index, void** out);
 };
@@ -63,6 +74,38 @@ inline View view_of(const Tensor& tensor) {
   }
   return view;
 }
+
+// A CPU vector of int64 whose length is known only once it is filled. Torch takes over its memory, which is twice as
+// quick as having torch allocate the longest and then cut it.
+class IndexVector {
+ public:
+  explicit IndexVector(int64_t capacity)
+      : capacity_(capacity),
+        block_(static_cast<Block*>(std::malloc(sizeof(Block) + capacity * sizeof(int64_t))), std::free) {
+    if (!block_) throw std::bad_alloc();
+  }
+
+  View view() const { return {block_.get() + 1, Dtype::int64, {1, 1, capacity_}, {0, 0, 1}}; }
+
+  pybind11::object into_tensor(const Exchange& exchange, int64_t length) {
+    Block* block = block_.release();
+    block->length = length, block->stride = 1;
+    const Tensor tensor = {block + 1, kCpu, 0, 1, kInt, 64, 1, &block->length, &block->stride, 0};
+    block->owned = {1, 0, nullptr, [](OwnedTensor* owned) { std::free(owned); }, 0, tensor};
+    void* object;
+    if (exchange.adopt(&block->owned, &object) != 0) throw pybind11::error_already_set();
+    return pybind11::reinterpret_steal<pybind11::object>(static_cast<PyObject*>(object));
+  }
+
+ private:
+  struct alignas(16) Block {  // the indices follow
+    OwnedTensor owned;
+    int64_t length, stride;
+  };
+
+  int64_t capacity_;
+  std::unique_ptr<Block, void (*)(void*)> block_;
+};
 
 }  // namespace dlpack
 }  // namespace ssd

@@ -67,9 +67,7 @@ def _run(boxes: Tensor, scores: Tensor, iou_threshold: float, idxs: Tensor | Non
         if idxs.dtype is not torch.int64:
             # Equal floats have equal bits once adding 0 has turned -0 into 0.
             idxs = (idxs.detach().double() + 0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
-    out = boxes.new_empty(count, dtype=torch.int64)
-    kept = kernels.nms(boxes, scores, idxs, iou_threshold, out)
-    return out if kept == count else out.resize_(kept)
+    return kernels.nms(boxes, scores, idxs, iou_threshold)
 
 
 def _run_batched(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:

@@ -60,6 +60,9 @@ class Buffer {
   T* zeros(int64_t count) { return static_cast<T*>(std::memset(reserve(count), 0, count * sizeof(T))); }
   operator T*() const { return data_; }
 
+ protected:
+  void start_in(T* storage, int64_t count) { data_ = storage, capacity_ = count - kSlack; }
+
  private:
   __attribute__((noinline)) void grow(int64_t count, int64_t kept) {
     constexpr uintptr_t kAlignment = 64;
@@ -76,6 +79,21 @@ class Buffer {
   void* block_ = nullptr;
   T* data_ = nullptr;
   int64_t capacity_ = -1;
+};
+
+// A Buffer that starts on the stack, for calls so small that malloc would show.
+template <class T>
+class StackBuffer : public Buffer<T> {
+ public:
+  StackBuffer() {
+#ifndef __SANITIZE_ADDRESS__  // which can only see an overrun of a block of the exact size
+    this->start_in(storage_, sizeof storage_ / sizeof(T));
+#endif
+  }
+  explicit StackBuffer(int64_t count) : StackBuffer() { this->reserve(count); }
+
+ private:
+  alignas(64) T storage_[4096 / sizeof(T)];
 };
 
 }  // namespace ssd::SSD_ISA

@@ -41,7 +41,7 @@ void sort_by_buckets(int64_t* keys, int64_t* spare, int64_t count) {
   const auto bucket_of = [&](int64_t key) { return above_least(key) >> shift; };
 
   const int64_t buckets = bucket_of(most) + 1;
-  Buffer<uint32_t> positions;
+  StackBuffer<uint32_t> positions;
   uint32_t* starts = positions.zeros(buckets + 1);
   for (int64_t i = 0; i < count; ++i) ++starts[bucket_of(keys[i])];
   for (int64_t bucket = 0, total = 0; bucket <= buckets; ++bucket) starts[bucket] = total += starts[bucket];
@@ -69,7 +69,7 @@ void sort_by_buckets(int64_t* keys, int64_t* spare, int64_t count) {
 void sort_keys(int64_t* keys, int64_t count) {
   static_assert(Buffer<int64_t>::kSlack >= kWindow);
   if (count > kWindow) {
-    sort_by_buckets(keys, Buffer<int64_t>(count), count);
+    sort_by_buckets(keys, StackBuffer<int64_t>(count), count);
   } else if (count > 1) {
     int64_t copy[kWindow] = {};
     std::copy_n(keys, count, copy);

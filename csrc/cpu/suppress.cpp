@@ -10,15 +10,17 @@ namespace ssd::SSD_ISA {
 template <class T>
 class GroupSuppressor {
  public:
+  GroupSuppressor() {}  // not defaulted, or `GroupSuppressor()` would clear the buffers' storage
+
   void operator()(const Box<T>* boxes, int32_t count, T threshold, uint8_t* keep) {
     using V = Vec<T>;
     int32_t kept_count = 0;
     for (int32_t first = 0; first < count; first += kLanes<T>) {
       if (is_tree_cheaper(count, first, kept_count)) return tree_.suppress(boxes, count, threshold, keep);
-      MeasuredBox<T>* kept = kept_.reserve(kept_count + kLanes<T> + 64, kept_count);
+      MeasuredBox<T>* kept = kept_.reserve(kept_count + kLanes<T>, kept_count);
       const MeasuredBox<V> candidates = measure(load_boxes(boxes + first));
       const Outline<V> outlines(candidates, threshold);
-      Box<T>* cores = cores_.reserve(kept_count + kLanes<T> + 64, kept_count);
+      Box<T>* cores = cores_.reserve(kept_count + kLanes<T>, kept_count);
       V worst = {};
       const auto test = [&](int32_t begin, int32_t end) {
 #pragma GCC unroll 4
@@ -52,10 +54,10 @@ class GroupSuppressor {
   void operator()(const Box<T>* boxes, const int32_t* members, int32_t count, T threshold, uint8_t* keep) {
     if (count == 1) *keep = 1;
     if (count <= 1) return;
-    Box<T>* own = boxes_.reserve(count + 64);
+    Box<T>* own = boxes_.reserve(count);
     for (int32_t i = 0; i < count; ++i) own[i] = boxes[members[i]];
     std::fill_n(own + count, kLanes<T>, Box<T>{});  // stale bytes may be slow subnormals
-    (*this)(own, count, threshold, keep_.reserve(count + 64));
+    (*this)(own, count, threshold, keep_.reserve(count));
     std::memcpy(keep, keep_, count);
   }
 
@@ -82,9 +84,9 @@ class GroupSuppressor {
            count * kPerBox + (kept + still_to_keep) * kPerSearch;
   }
 
-  Buffer<MeasuredBox<T>> kept_;
-  Buffer<Box<T>> cores_, boxes_;
-  Buffer<uint8_t> keep_;
+  StackBuffer<MeasuredBox<T>> kept_;
+  StackBuffer<Box<T>> cores_, boxes_;
+  StackBuffer<uint8_t> keep_;
   BoxTree<T> tree_;
 };
 
@@ -94,14 +96,14 @@ void suppress(const Box<T>* boxes, const int32_t* groups, int32_t group_count, i
   if (threshold >= 1 || count <= 1) return void(std::memset(keep, 1, count));
   if (!groups || group_count == 1) return GroupSuppressor<T>()(boxes, count, threshold, keep);
 
-  Buffer<int32_t> numbers(group_count + 1 + int64_t{count});
+  StackBuffer<int32_t> numbers(group_count + 1 + int64_t{count});
   int32_t *starts = numbers.zeros(group_count + 1), *members = starts + group_count + 1;
   for (int32_t i = 0; i < count; ++i) ++starts[groups[i]];
   for (int32_t group = 0; group < group_count; ++group) starts[group + 1] += starts[group];
   for (int32_t i = count - 1; i >= 0; --i) members[--starts[groups[i]]] = i;
 
   // Verdicts stay in group order until all threads are done, so that they do not fight over cache lines.
-  Buffer<uint8_t> verdicts(count);
+  StackBuffer<uint8_t> verdicts(count);
   const int32_t groups_per_item = divide_up(group_count, 16 * threads);
   for_items(divide_up(group_count, groups_per_item), threads_for(count * 5.0, threads), [&] {
     return [&, suppressor = GroupSuppressor<T>()](int64_t item) mutable {
