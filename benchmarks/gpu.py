@@ -26,7 +26,7 @@ SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 # Every typical cell, and the hard ones that show batch 1, SSD512, bfloat16 and 100,000 boxes.
 GPU_CELLS = "cuda- and (not hard or 100000 or ssd512 or bfloat16 or b1_c21)"
 # The cells that need torch.compile, in parts that compile side by side.
-COMPILED_PARTS = ("-match-", "-multibox_loss- and topk", "-multibox_loss- and not topk", "-detect-")
+COMPILED_PARTS = ("-match-", "-multibox_loss-", "-detect-b", "-detect- and not -detect-b")
 SECONDS_IN_ALL, SECONDS_TO_WIND_UP = 460, 8
 
 

@@ -41,7 +41,7 @@ execute_process(
   RESULT_VARIABLE failure OUTPUT_VARIABLE complaint ERROR_VARIABLE complaint)
 if(failure)
   string(SUBSTRING "${failure}: ${complaint}" 0 1000 complaint)
-  do_without_cuda(WARNING "${nvcc} cannot compile the kernels, which need CUDA 11.8 or later.\n${complaint}")
+  do_without_cuda(WARNING "${nvcc} cannot compile the kernels, which need CUDA 12 or later.\n${complaint}")
 endif()
 
 if(CMAKE_CUDA_ARCHITECTURES OR NOT "$ENV{CUDAARCHS}" STREQUAL "")

@@ -9,7 +9,8 @@ namespace ssd::cuda {
 namespace {
 
 // With twice the threads, registers would spill.
-constexpr int kThreads = 512;
+template <class Real>
+constexpr int kThreads = kWideBlock<Real> / 2;
 // Candidates compared with one another at a time, at a cost that grows with the square of this.
 constexpr int kBatch = 128;
 // The first band draws on this many priors, or on twice K if that is more.
@@ -28,8 +29,8 @@ struct Detection {
 // The candidates in hand, one for each thread, and the batch of them that is being decided.
 template <class Real>
 struct Chunk {
-  int columns[kThreads];
-  int rooms[kThreads];  // how many of the chunk's candidates of this class are within its top_k
+  int columns[kThreads<Real>];
+  int rooms[kThreads<Real>];  // how many of the chunk's candidates of this class are within its top_k
 
   int members[kBatch];  // places in the chunk
   Quad<Real> boxes[kBatch];
@@ -75,7 +76,7 @@ SSD_DEVICE void write_row(const Detections& out, int64_t place, const Box<Real>&
 }
 
 struct Progress {
-  int detections;    // may pass K in the last chunk
+  int detections;    // may pass K in the last batch
   int open_classes;  // those that have not used up their top_k
 };
 
@@ -124,7 +125,7 @@ SSD_DEVICE void decide_chunk(const Detection<Real>& job, const Key<Real>* keys, 
   __syncthreads();
   progress.open_classes -= __syncthreads_count(present && atomicAdd(taken, 1) == candidates.top_k - 1);
   chunk.columns[thread_index()] = column;
-  chunk.rooms[thread_index()] = *taken > candidates.top_k ? room : kThreads;
+  chunk.rooms[thread_index()] = *taken > candidates.top_k ? room : kThreads<Real>;
 
   const Candidate<Real> candidate(box, job.args.selection.class_agnostic ? 0 : column, job.iou_threshold);
   bool waiting = present && room > 0;
@@ -154,7 +155,7 @@ __global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Rea
 
 // A block owns an image.
 template <class Real>
-__global__ void __launch_bounds__(kThreads, 1) select_detections(const __grid_constant__ Detection<Real> job) {
+__global__ void __launch_bounds__(kThreads<Real>, 1) select_detections(const __grid_constant__ Detection<Real> job) {
   const Candidates<Real>& candidates = job.candidates;
   const int64_t image = blockIdx.x;
   const int columns = candidates.columns();
@@ -196,7 +197,7 @@ void run(const DetectArgs& args, Context& context) {
   });
   gpu.launch(selection.best_class_only ? summarise_priors<Real, true> : summarise_priors<Real, false>,
              most_kept > 0 ? images * scan.blocks_per_image : 0, scan.threads, job.candidates);
-  gpu.launch(select_detections<Real>, images, doubled_to(priors * columns, kWarp, kThreads), job);
+  gpu.launch(select_detections<Real>, images, doubled_to(priors * columns, kWarp, kThreads<Real>), job);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "cuda/images.h"
 #include "cuda/keys.h"
 #include "cuda/ops.h"
+#include "cuda/sort.h"
 
 namespace ssd::cuda {
 namespace {
@@ -26,7 +27,7 @@ struct Matching {
   int64_t* out;
   Key<Real>* slice_bests;  // [boxes, slices] (IoU, prior), or 0 if the box overlaps none
   int* claims;             // [boxes] the prior that each claimed last, or -1
-  int* queues;             // [boxes, 2] displaced boxes, for "bipartite"
+  Key<Real>* turns;        // [boxes, 2] (best IoU, box), and room to sort them, for "bipartite"
   int* best_boxes;         // [B, P], for "ties"
 
   SSD_DEVICE MeasuredBox<Real> prior(int index) const { return measure(load_four<Real>(priors, 0, index)); }
@@ -140,6 +141,12 @@ class Claimant {
         bests_(job.bests_of(truth, index)),
         out_(job.out + truth.image * job.prior_count) {}
 
+  SSD_DEVICE Key<Real> best() const {
+    Key<Real> top = 0;
+    for (int slice = lane_index(); slice < job_.slices; slice += kWarp) top = greater(top, bests_[slice]);
+    return warp_reduce(top, Greatest{});
+  }
+
   SSD_DEVICE void promote_ties() const {
     const Key<Real> top = best();
     if (top == 0) return;
@@ -162,7 +169,7 @@ class Claimant {
     if (top) atomicMax(reinterpret_cast<long long*>(out_ + index_of(top)), static_cast<long long>(kHeld + index_));
   }
 
-  // Takes the best prior that is free or held by a weaker claim. Gives lane 0 the box that it displaced, or -1.
+  // Takes the best prior that is free or held by a weaker claim. Returns the box that it displaced, or -1.
   // Claims on a prior only ever get stronger, so the notes on each slice remain upper bounds.
   SSD_DEVICE int propose() const {
     for (;;) {
@@ -170,7 +177,11 @@ class Claimant {
       if (lane_index() == 0) claim() = top ? index_of(top) : -1;
       if (top == 0) return -1;
       int displaced = -1;
-      if (ballot(lane_index() == 0 && take(index_of(top), value_of<Real>(top), displaced))) return displaced;
+      __syncwarp();  // with the fences in `take`, hands this box's notes to any warp that displaces it
+      if (ballot(lane_index() == 0 && take(index_of(top), value_of<Real>(top), displaced))) {
+        __syncwarp();
+        return from_lane(displaced, 0);
+      }
 
       const int slice = index_of(top) / job_.slice_size;
       Key<Real> next = 0;
@@ -186,12 +197,6 @@ class Claimant {
  private:
   SSD_DEVICE int& claim() const { return job_.claims[truth_.ordinal + index_]; }
   SSD_DEVICE int64_t holder(int prior) const { return *static_cast<volatile int64_t*>(out_ + prior); }
-
-  SSD_DEVICE Key<Real> best() const {
-    Key<Real> top = 0;
-    for (int slice = lane_index(); slice < job_.slices; slice += kWarp) top = greater(top, bests_[slice]);
-    return warp_reduce(top, Greatest{});
-  }
 
   template <class Visit>
   SSD_DEVICE void for_each_overlap(int slice, Visit visit) const {
@@ -209,8 +214,10 @@ class Claimant {
 
   SSD_DEVICE bool take(int prior, Real overlap, int& displaced) const {
     for (int64_t held = holder(prior); beats(held, prior, overlap);) {
+      __threadfence_block();
       const int64_t found = atomicCAS(reinterpret_cast<unsigned long long*>(out_ + prior), held, kHeld + index_);
       if (found == held) {
+        __threadfence_block();
         if (held >= kHeld) displaced = held - kHeld;
         return true;
       }
@@ -227,22 +234,27 @@ class Claimant {
   int64_t* out_;
 };
 
-// Deferred acceptance, which ends in the greedy pairing whatever the order of the proposals. Displaced boxes wait
-// for the next pass, and each pass runs backwards through the last one's: a run of ever better boxes, each
-// displacing the one before, then comes back best first.
+// Deferred acceptance: each box proposes, and so does any that it displaces. That ends in the greedy pairing in
+// whatever order they go. Many boxes go best first, since alike ones would otherwise displace each other in long runs.
 template <class Real>
 SSD_DEVICE void pair_up(const Matching<Real>& job, const Truth& truth) {
-  int* queues = job.queues + 2 * truth.ordinal;
-  for (int pass = 0, waiting = truth.count; waiting > 0; ++pass) {
-    const int *queue = queues + pass % 2 * truth.count, count = waiting;
-    int* next_queue = queues + (pass + 1) % 2 * truth.count;
-    waiting = block_append([&](auto next_slot) {
-      for (int i = warp_index(); i < count; i += warp_count()) {
-        const int displaced = Claimant<Real>(job, truth, pass == 0 ? i : queue[count - 1 - i]).propose();
-        if (displaced >= 0) next_queue[next_slot()] = displaced;
-      }
-    });
+  constexpr int kFewBoxes = 128;
+  Key<Real>* turns = job.turns + 2 * truth.ordinal;
+  if (truth.count > kFewBoxes) {
+    for (int box = warp_index(); box < truth.count; box += warp_count()) {
+      const Key<Real> top = Claimant<Real>(job, truth, box).best();
+      if (lane_index() == 0) turns[box] = make_key<Real>(top ? value_of<Real>(top) : 0, box);
+    }
+    __syncthreads();
+    turns = block_merge_sort(turns, turns + truth.count, truth.count);
   }
+  block_append([&](auto next_turn) {
+    for (int turn; (turn = from_lane<int>(lane_index() == 0 ? next_turn() : 0, 0)) < truth.count;) {
+      for (int box = truth.count > kFewBoxes ? index_of(turns[turn]) : turn; box >= 0;) {
+        box = Claimant<Real>(job, truth, box).propose();
+      }
+    }
+  });
 }
 
 // A block owns an image, and a warp one box at a time.
@@ -285,7 +297,7 @@ void run(const MatchArgs& args, Context& context) {
   gpu.allocate([&](auto take) {
     take(job.slice_bests, boxes * job.slices);
     take(job.claims, boxes);
-    take(job.queues, 2 * boxes);
+    take(job.turns, 2 * boxes);
     take(job.best_boxes, args.force == Force::ties ? images * priors : 0);
   });
   const int threads = doubled_to(lesser(priors, args.targets.boxes.size[1] * kWarp), kWarp, kWideBlock<Real>);

@@ -143,7 +143,7 @@ class BandReader {
     }
     ceiling_ = floor - 1;
     wanted_priors_ = lesser(kGrowth * wanted_priors_, kMostPriors);
-    return {sorted(keys, keys + all_.band_capacity, size), static_cast<int>(size)};
+    return {block_merge_sort(keys, keys + all_.band_capacity, size), static_cast<int>(size)};
   }
 
   static constexpr int kMostPriors = 1 << 28;  // above the limit on priors, and safe to multiply by 4
@@ -187,8 +187,9 @@ class BandReader {
       if (key >= floor && key <= ceiling_ && taken[column] < all_.top_k) visit(key);
     };
     for_each_bound(floor, [&](int prior, const Summary& summary) {
-      if (!is_contested(prior, summary.runner_up, floor))
+      if (!is_contested(prior, summary.runner_up, floor)) {
         offer(summary.bound, index_of(summary.bound) - prior * all_.columns());
+      }
     });
     const int shift = all_.scan.rows.shift;
     const bool soft = all_.activation == Activation::softmax;
@@ -197,22 +198,6 @@ class BandReader {
       const Softmax<Real> softmax = soft ? all_.softmaxes[first_row() + prior] : Softmax<Real>{};
       all_.for_each_passing(Row<Real>(all_.scan.rows, image(), prior), prior, softmax, offer);
     }
-  }
-
-  // Returns whichever of the two arrays ends up with the result.
-  static SSD_DEVICE Key<Real>* sorted(Key<Real>* keys, Key<Real>* spare, int size) {
-    for (int first = 0; first < size; first += kRun<Key<Real>>) {
-      block_sort<Key<Real>>(
-          lesser(kRun<Key<Real>>, size - first), [&](int i) { return keys[first + i]; },
-          [&](int i, Key<Real> key) { keys[first + i] = key; });
-    }
-    for (int run = kRun<Key<Real>>; run < size; run *= kWays) {
-      for (int i = thread_index(); i < size; i += thread_count()) spare[merged_place(keys, size, run, i)] = keys[i];
-      __syncthreads();
-      Key<Real>* merged = spare;
-      spare = keys, keys = merged;
-    }
-    return keys;
   }
 
   const Candidates<Real>& all_;

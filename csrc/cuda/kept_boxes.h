@@ -114,11 +114,16 @@ struct KeptBoxes {
 
   // One thread asks whether any of the boxes in [first, end) suppresses the candidate.
   SSD_DEVICE bool suppresses(const Candidate<Real>& candidate, int first, int end) const {
-    bool suppressed = false;
-    for (int i = first; i < end && !candidate.immune && !suppressed; ++i) {
-      suppressed = candidate.may_lose_to(list.box(i)) && candidate.loses_to(list, i);
+    constexpr int kInFlight = 8;
+    for (int start = first; start < end && !candidate.immune; start += kInFlight) {
+      unsigned suspects = 0;
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) suspects |= candidate.may_lose_to(list.box(lesser(start + k, end - 1))) << k;
+      for (; suspects; suspects &= suspects - 1) {
+        if (candidate.loses_to(list, lesser(start + __ffs(suspects) - 1, end - 1))) return true;
+      }
     }
-    return suppressed;
+    return false;
   }
 
   // One warp asks whether any of the `count` boxes added so far suppresses the candidate.

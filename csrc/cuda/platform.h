@@ -69,7 +69,8 @@ class Gpu {
     if (blocks == 0) return;
     if (blocks > INT_MAX) check(cudaErrorInvalidConfiguration);
     void* addresses[] = {&parameters...};
-    check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), addresses, 0, stream_));
+    check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)), dim3(threads),
+                           addresses, 0, stream_));
   }
 
   // Waits for the stream.

@@ -65,4 +65,21 @@ SSD_DEVICE int merged_place(const AnyKey* keys, int count, int run, int i) {
   return place;
 }
 
+// One block sorts any number of keys. Returns whichever of the two arrays ends up with the result.
+template <class AnyKey>
+SSD_DEVICE AnyKey* block_merge_sort(AnyKey* keys, AnyKey* spare, int count) {
+  for (int first = 0; first < count; first += kRun<AnyKey>) {
+    block_sort<AnyKey>(
+        lesser(kRun<AnyKey>, count - first), [&](int i) { return keys[first + i]; },
+        [&](int i, AnyKey key) { keys[first + i] = key; });
+  }
+  for (int run = kRun<AnyKey>; run < count; run *= kWays) {
+    for (int i = thread_index(); i < count; i += thread_count()) spare[merged_place(keys, count, run, i)] = keys[i];
+    __syncthreads();
+    AnyKey* merged = spare;
+    spare = keys, keys = merged;
+  }
+  return keys;
+}
+
 }  // namespace ssd::cuda

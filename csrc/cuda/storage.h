@@ -81,7 +81,7 @@ template <class Real, template <class> class Shape>
 SSD_DEVICE void store_four(const View& view, int64_t row, const Shape<Real>& value) {
   with_elements<Real>(view, [&](auto* data) {
     using T = std::remove_pointer_t<decltype(data)>;
-    const auto [a, b, c, d] = value;
+    [[maybe_unused]] const auto [a, b, c, d] = value;  // nvcc 12 overlooks their use
     reinterpret_cast<Quad<T>*>(data)[row] = {T(a), T(b), T(c), T(d)};
   });
 }

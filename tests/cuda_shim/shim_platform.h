@@ -27,6 +27,7 @@ inline int __syncthreads_count(bool vote, shim::Site site = {}) { return shim::m
 inline int __syncthreads_or(bool vote, shim::Site site = {}) { return shim::meet_block(vote, site) != 0; }
 inline void __syncwarp(unsigned mask = ~0u, shim::Site site = {}) { shim::meet_warp(mask, 0, site); }
 inline void __threadfence() {}
+inline void __threadfence_block() {}
 
 inline unsigned __ballot_sync(unsigned mask, bool vote, shim::Site site = {}) {
   return shim::meet_warp(mask, vote, site).nonzero;
