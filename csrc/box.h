@@ -14,6 +14,7 @@ struct Math {
   // Both return b if either is NaN.
   static SSD_SHARED V min(V a, V b) { return a < b ? a : b; }
   static SSD_SHARED V max(V a, V b) { return a > b ? a : b; }
+  static SSD_SHARED V positive_part(V x) { return max(x, 0); }  // not for NaN
   static SSD_SHARED V exp(V x) { return std::exp(x); }
   static SSD_SHARED V log(V x) { return std::log(x); }
   static SSD_SHARED V constant(double x) { return static_cast<V>(x); }
@@ -63,7 +64,7 @@ template <class V>
 SSD_SHARED V intersection(const MeasuredBox<V>& a, const MeasuredBox<V>& b) {
   using M = Math<V>;
   const V width = M::min(a.x2, b.x2) - M::max(a.x1, b.x1), height = M::min(a.y2, b.y2) - M::max(a.y1, b.y1);
-  return M::max(width, M::constant(0)) * M::max(height, M::constant(0));
+  return M::positive_part(width) * M::positive_part(height);
 }
 
 template <class V>
