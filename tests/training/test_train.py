@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from torchvision.models.detection import ssd300_vgg16
 
 from ssd_detector import UserError, demo, train, validate
 from ssd_detector.augment import Augmentation
@@ -59,6 +60,24 @@ def test_without_validation_images_the_last_weights_are_the_best(scenes, tmp_pat
     run = train(scenes, tmp_path, train_split="train+val", **TINY | {"epochs": 2})
     assert "ap" not in run.history[-1]
     assert_same_weights(run.best, run.last)
+
+
+def test_validating_on_training_images_is_pointed_out(scenes, tmp_path, capsys):
+    train(scenes, tmp_path, train_split="all", val_split="val", **TINY | {"epochs": 1})
+    assert "5 validation images are also trained on" in capsys.readouterr().err
+
+
+def test_fine_tuning_a_torchvision_checkpoint(scenes, tmp_path):
+    foreign = ssd300_vgg16(weights=None, weights_backbone=None, num_classes=3).state_dict()
+    torch.save(foreign, tmp_path / "ssd.pth")
+    settings = {"input_size": 64, "epochs": 1, "batch_size": 5, "train_split": "val", "device": "cpu"}
+    model = load_weights(train(scenes, tmp_path / "run", weights=tmp_path / "ssd.pth", **settings).last)
+    assert model.spec.class_names == ("disc", "square", "triangle")
+    assert not model.spec.preprocessing.antialias
+    assert torch.equal(model.stages[0].conv1_1.weight, foreign["backbone.features.0.weight"])
+    torch.testing.assert_close(
+        model.offset_heads[0].weight, foreign["head.regression_head.module_list.0.weight"], atol=1e-3, rtol=0
+    )
 
 
 def test_fine_tuning_starts_from_the_weights(finished, scenes, tmp_path):

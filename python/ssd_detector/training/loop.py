@@ -125,6 +125,8 @@ def _choose_samples(dataset: Dataset, settings: Settings) -> tuple[Sequence[Samp
     train_samples, val_samples = training_splits(dataset, settings.train_split, settings.val_split)
     if not any((~sample.crowd).any() for sample in train_samples):
         raise UserError(f"{dataset.path} has no boxes to train on")
+    if shared := {sample.image for sample in train_samples} & {sample.image for sample in val_samples}:
+        print(f"warning: {len(shared)} validation images are also trained on, so the scores flatter", file=sys.stderr)
     return train_samples, val_samples if any(len(sample.boxes) for sample in val_samples) else []
 
 

@@ -1,5 +1,6 @@
 """The processes that train together under ``torchrun``. A run without it is a team of one."""
 
+import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -64,7 +65,10 @@ class Team:
         """A GPU needs nearly every core to feed it; a CPU needs its cores for the network."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return cores // 8 if self.device.type == "cpu" else min(max(cores - 1, 0), 16)
+        if self.device.type == "cuda":
+            return min(max(cores - 1, 0), 16)
+        # Workers that are not forked run the caller's script again, which a small gain is not worth.
+        return cores // 8 if multiprocessing.get_all_start_methods()[0] == "fork" else 0
 
 
 @contextmanager
