@@ -12,7 +12,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (50, 200, 3), np.uint8)
 
 @pytest.fixture
 def model():
-    """Finds class 2 at exactly one prior: the first shape of every cell, of which ties keep the first."""
+    """Finds class 2 in the first shape of every cell, with equal scores, so the first prior comes first."""
     model = SSD(standard_spec("mobilenet", ["a", "b"], input_size=(64, 96), sources=[0]))
     for head in (*model.score_heads, *model.offset_heads):
         head.weight.data.zero_()
@@ -22,9 +22,10 @@ def model():
 
 def test_boxes_are_in_pixels_of_each_picture(model):
     wide, tall = Detector(model, max_detections=1)([PIXELS, PIXELS.transpose(1, 0, 2)])
+    first = torch.tensor([0, 0, 14.5, 14.5])  # 21 pixels around (4, 4), clipped
     assert wide["labels"].tolist() == [2]
-    torch.testing.assert_close(wide["boxes"][0], model.priors[0] * torch.tensor([200 / 96, 50 / 64] * 2))
-    torch.testing.assert_close(tall["boxes"][0], model.priors[0] * torch.tensor([50 / 96, 200 / 64] * 2))
+    torch.testing.assert_close(wide["boxes"][0], first * torch.tensor([200 / 96, 50 / 64] * 2))
+    torch.testing.assert_close(tall["boxes"][0], first * torch.tensor([50 / 96, 200 / 64] * 2))
 
 
 def test_every_kind_of_picture_gives_the_same_pixels(model):

@@ -78,6 +78,12 @@ def test_bfloat16_gradients_on_maps_smaller_than_the_kernel(size):
         torch.testing.assert_close(gradient.double(), exact.grad, atol=0.05, rtol=0.02)
 
 
+def test_a_larger_input_reaches_smaller_objects_as_ssd512_does():
+    squares = [cell[0][0] for cell in standard_spec("mobilenet", VOC, input_size=(512, 512)).priors.shapes]
+    assert squares[0] == 21
+    assert squares == pytest.approx(LAYOUTS["ssd512"].sizes[:-1], rel=0.12)
+
+
 def test_conv7_alone_takes_over_every_prior_shape_and_has_no_idle_layer():
     model = SSD(standard_spec("ssd300", ["a"], input_size=(64, 64), sources=[1]))
     assert [len(cell) for cell in model.spec.priors.shapes] == [30]

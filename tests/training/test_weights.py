@@ -88,6 +88,8 @@ def test_known_classes_keep_their_scores_in_any_order(model):
     torch.testing.assert_close(retarget(model, ["Owl", "cat"])(images)[0], model(images)[0][..., [0, 3, 1]])
 
 
-def test_priors_follow_a_new_input_size(model):
+def test_fine_tuning_at_a_new_input_size(model):
     larger = retarget(model, model.spec.class_names, (128, 192))
-    assert larger.spec.priors.shapes[0][0] == pytest.approx([2 * side for side in model.spec.priors.shapes[0][0]])
+    assert larger.grids == [(16, 24)]
+    assert larger.spec.priors.shapes[0][0] == (21, 21)
+    assert larger.spec.priors.shapes[0][-1] == pytest.approx((157, 157), abs=2)  # the whole input

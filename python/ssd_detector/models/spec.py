@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ssd_detector.errors import UserError
@@ -56,6 +56,26 @@ class ModelSpec:
     @property
     def is_vgg(self) -> bool:
         return self.architecture in ("ssd300", "ssd512")
+
+    def resized(self, input_size: tuple[int, int]) -> "ModelSpec":
+        """The same model at another input size.
+
+        The largest priors grow with the input. The smallest keep their pixels, as the finest map keeps its stride,
+        so a larger input reaches smaller objects. The paper's SSD512 relates to its SSD300 in nearly this way.
+        """
+        if input_size == self.input_size:
+            return self
+        spec = replace(self, input_size=input_size)
+        growth = math.sqrt(math.prod(input_size) / math.prod(self.input_size))
+        smallest, largest = LAYOUTS[self.architecture].sizes[0], math.sqrt(math.prod(self.input_size))
+
+        def grown(width: float, height: float) -> Shape:
+            share = math.log(math.sqrt(width * height) / smallest, largest / smallest)
+            factor = growth ** min(max(share, 0), 1)
+            return width * factor, height * factor
+
+        shapes = tuple(tuple(grown(*shape) for shape in cell) for cell in self.priors.shapes)
+        return replace(spec, priors=replace(self.priors, shapes=shapes, steps=None))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -120,7 +140,7 @@ def standard_spec(
     """Describe one of the four architectures, with priors laid out as in the paper.
 
     Args:
-        input_size: height and width. Prior sizes grow with it.
+        input_size: height and width. See :meth:`ModelSpec.resized`.
         prior_sizes: ``"voc"`` gives the VGG models the paper's larger VOC priors.
         aspect_ratios: each adds a wide and a tall prior to a cell's two squares. Maps with four priors
             a cell in the paper take only the first.
@@ -131,7 +151,6 @@ def standard_spec(
         raise UserError(f"unknown model {architecture!r}; choose from {', '.join(LAYOUTS)}")
     layout = LAYOUTS[architecture]
     levels = range(len(layout.ratio_counts))
-    height, width = input_size or (layout.side, layout.side)
     used = tuple(levels if sources is None else sorted(set(sources)))
     sizes = layout.voc_sizes if prior_sizes == "voc" else layout.sizes
     if not used or not set(used) <= set(levels):
@@ -141,17 +160,16 @@ def standard_spec(
     if sizes is None or (not atrous and architecture.startswith("mobilenet")):
         raise UserError(f"VOC prior sizes and full fc6 and fc7 are for ssd300 and ssd512, not {architecture}")
 
-    scale = math.sqrt(abs(height * width)) / layout.side
     shapes: dict[int, list[Shape]] = {source: [] for source in used}
     for level in levels:
-        size, between = sizes[level] * scale, math.sqrt(sizes[level] * sizes[level + 1]) * scale
+        size, between = float(sizes[level]), math.sqrt(sizes[level] * sizes[level + 1])
         cell = [(size, size), (between, between)]
         for ratio in aspect_ratios[:1] if layout.ratio_counts[level] == 1 else aspect_ratios:
             long, short = size * math.sqrt(ratio), size / math.sqrt(ratio)
             cell += [(long, short), (short, long)]
         shapes[min(used, key=lambda source: abs(source - level))] += cell
 
-    published_grid = height == width == layout.side
-    steps = tuple(layout.steps[source] for source in used) if layout.steps and published_grid else None
+    steps = tuple(layout.steps[source] for source in used) if layout.steps else None
     priors = PriorSpec(tuple(tuple(cell) for cell in shapes.values()), steps)
-    return ModelSpec(architecture, tuple(class_names), (height, width), used, priors, atrous=atrous)
+    spec = ModelSpec(architecture, tuple(class_names), (layout.side, layout.side), used, priors, atrous=atrous)
+    return spec.resized(input_size or spec.input_size)

@@ -1,6 +1,5 @@
 """The model that a new run starts from."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -53,13 +52,7 @@ def initial_model(asked: Settings, class_names: Sequence[str], samples: Sequence
 def retarget(trained: SSD, class_names: Sequence[str], input_size: tuple[int, int] | None = None) -> SSD:
     """Copy a model for other classes. Only the score heads start afresh, and not even they if it knows every class."""
     old = trained.spec
-    spec = replace(old, class_names=tuple(class_names))
-    if input_size not in (None, old.input_size):
-        assert input_size is not None
-        scale = math.sqrt(math.prod(input_size) / math.prod(old.input_size))
-        shapes = tuple(tuple((width * scale, height * scale) for width, height in cell) for cell in old.priors.shapes)
-        spec = replace(spec, input_size=input_size, priors=replace(old.priors, shapes=shapes, steps=None))
-    model = SSD(spec)
+    model = SSD(replace(old, class_names=tuple(class_names)).resized(input_size or old.input_size))
     state = trained.state_dict()
     known = match_classes(class_names, old.class_names)
     for name, fresh in model.score_heads.state_dict(prefix="score_heads.").items():
