@@ -140,7 +140,7 @@ def test_coverage_worked_out_on_paper():
 
 
 def test_fitted_priors_cover_boxes_that_the_standard_ones_miss(tmp_path):
-    poles = [voc_object(corners=(x, 6, x + 3, 35)) for x in range(1, 90, 5)]
+    poles = [voc_object(corners=(x, 6, x + 3, 45)) for x in range(1, 90, 5)]
     for stem in "abcd":
         voc_pair(tmp_path, stem, *poles)
     layouts = report_priors(tmp_path, split="all", input_size=(150, 400))["priors"]
