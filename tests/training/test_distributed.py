@@ -9,7 +9,7 @@ from ssd_detector import train, validate
 from ssd_detector.weights import load_weights
 from tests.training.tiny import TINY
 
-# VGG has no batch normalisation, whose statistics would depend on how a batch is shared. An odd batch is shared unevenly.
+# VGG has no batch normalisation, which would depend on how a batch is shared. An odd batch is shared unevenly.
 SETTINGS = TINY | {
     "model": "ssd300",
     "sources": (0,),

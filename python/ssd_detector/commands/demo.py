@@ -9,7 +9,7 @@ import tyro
 
 @dataclass(frozen=True)
 class Options:
-    """Generate labelled scenes, train a detector on them from scratch, score it on unseen ones, and time the kernels."""
+    """Generate labelled scenes, train on them from scratch, score on unseen ones, and time the kernels."""
 
     out: Path | None = None
     """A new or empty folder. By default ssd-demo, numbered if that exists."""

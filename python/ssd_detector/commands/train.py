@@ -12,7 +12,7 @@ from ssd_detector.training.settings import Settings
 
 @dataclass(frozen=True)
 class Options:
-    """Check a data set and train a detector on it. For several GPUs: torchrun --nproc-per-node N -m ssd_detector train."""
+    """Check a data set and train on it. For several GPUs: torchrun --nproc-per-node N -m ssd_detector train."""
 
     data: tyro.conf.Positional[Path]
     """A VOC, COCO or YOLO folder or file."""

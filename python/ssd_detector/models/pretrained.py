@@ -13,7 +13,7 @@ from ssd_detector.models.network import SSD
 
 
 def load_backbone(model: SSD, source: str) -> None:
-    """Load ``"imagenet"`` (timm's weights, from the Hugging Face hub) or a classifier that timm or torchvision saved."""
+    """Load ``"imagenet"`` (timm's weights, from the hub) or a classifier that timm or torchvision saved."""
     family, name = (vgg, "vgg16.tv_in1k") if model.spec.is_vgg else (mobilenet, "mobilenetv2_100.ra_in1k")
     path = _download(f"timm/{name}") if source == "imagenet" else Path(source).expanduser()
     if not path.is_file():
