@@ -38,7 +38,7 @@ def measure_coverage(
         and the mean number of ``positives``, which includes the prior that every box gets regardless.
     """
     joined = torch.cat(list(boxes))
-    best_ious = torch.cat([ssd_ext.box_iou(part, priors).amax(1) for part in joined.split(_BOXES_AT_ONCE)]).numpy()
+    best_ious = _best_ious(priors, joined)
     columns = {
         "covered": best_ious >= np.float32(threshold),
         "best_iou": best_ious,
@@ -57,10 +57,19 @@ def measure_coverage(
     return with_sizes(np.arange(len(labels))) | {"classes": classes}
 
 
+def _best_ious(priors: Tensor, boxes: Tensor) -> NDArray[np.float32]:
+    # Written in place: a list of small results would pin every freed IoU matrix in the heap.
+    best = torch.empty(len(boxes))
+    for part, out in zip(boxes.split(_BOXES_AT_ONCE), best.split(_BOXES_AT_ONCE), strict=True):
+        torch.amax(ssd_ext.box_iou(part, priors), 1, out=out)
+    return best.numpy()
+
+
 def _count_positives(priors: Tensor, boxes: Sequence[Tensor], threshold: float) -> NDArray[np.int64]:
-    counts = []
+    counts, end = np.empty(sum(map(len, boxes)), np.int64), 0
     for start in range(0, len(boxes), _IMAGES_AT_ONCE):
         batch = list(boxes[start : start + _IMAGES_AT_ONCE])
         for own, matches in zip(batch, ssd_ext.match(priors, batch, threshold=threshold).numpy(), strict=True):
-            counts.append(np.bincount(matches[matches >= 0], minlength=len(own)))
-    return np.concatenate(counts)
+            end += len(own)
+            counts[end - len(own) : end] = np.bincount(matches[matches >= 0], minlength=len(own))
+    return counts
