@@ -157,15 +157,23 @@ class Candidates {
     }
   }
 
-  SSD_SHARED void pool_tile(const V* tile, IntVec<T> id_bases, Lanes unfinished) {
+  SSD_SHARED void pool_tile(const V* tile, IntVec<T> id_bases, Lanes present) {
     Key<T>* end = pool_.reserve(pool_size_ + int64_t{columns_} * kLanes<T>, pool_size_) + pool_size_;
-    const V best = selection_.best_class_only ? largest(tile, first_class_, columns_) : V{};
-    for (int32_t column = first_class_; column < columns_; ++column) {
-      Lanes passing = lanes_of(tile[column] > threshold_) & unfinished;
-      if (selection_.best_class_only) passing &= lanes_of(tile[column] == best), unfinished &= ~passing;
-      // With a compress instruction, appending nothing is cheaper than a branch that goes either way.
-      if ((SSD_VECTOR_BYTES == 64 || passing) && places_left_[column])
-        end = append_keys(end, rank_of<T>(tile[column]), id_bases | column, passing);
+    if (selection_.best_class_only) {
+      const V best = largest(tile, first_class_, columns_);
+      IntVec<T> classes = {};
+      for (int32_t column = columns_ - 1; column >= first_class_; --column) {
+        classes = tile[column] == best ? splat<Int<T>>(column) : classes;
+      }
+      end = append_keys(end, rank_of<T>(best), id_bases | classes, lanes_of(best > threshold_) & present);
+    } else {
+      for (int32_t column = first_class_; column < columns_; ++column) {
+        const Lanes passing = lanes_of(tile[column] > threshold_) & present;
+        // With a compress instruction, appending nothing is cheaper than a branch that goes either way.
+        if ((SSD_VECTOR_BYTES == 64 || passing) && places_left_[column]) {
+          end = append_keys(end, rank_of<T>(tile[column]), id_bases | column, passing);
+        }
+      }
     }
     pool_size_ = end - pool_;
   }
