@@ -27,7 +27,7 @@ class GroupSuppressor {
         for (int32_t i = begin; i < end; ++i) worst = max(worst, iou(candidates, splat_box(kept[i])));
       };
       int32_t tested = 0;
-      if (4 * kept_count > 3 * first) {  // overlaps are rare, so most runs of kept boxes can be ruled out
+      if (are_overlaps_rare(first, kept_count)) {  // then most runs of kept boxes can be ruled out
         for (; tested + kRun <= kept_count; tested += kRun) {
           if (any_cores_meet(outlines, cores + tested)) test(tested, tested + kRun);
         }
@@ -74,12 +74,14 @@ class GroupSuppressor {
     return lanes_of(apart >= 0);
   }
 
+  static bool are_overlaps_rare(double done, double kept) { return 4 * kept > 3 * done; }
+
   static bool is_tree_cheaper(double count, double done, double kept) {
-    // In units of one vector IoU, measured on clustered and scattered boxes.
+    // Estimates, in units of one vector IoU.
     constexpr double kPerBox = 14, kPerSearch = 45;
     if (kept < 4 * kLanes<T>) return false;
     const double left = count - done, still_to_keep = left * kept / done;
-    const double per_test = 4 * kept > 3 * done ? 0.5 : 1;
+    const double per_test = are_overlaps_rare(done, kept) ? 0.5 : 1;
     return per_test * left / kLanes<T> * (kept + still_to_keep / 2) >
            count * kPerBox + (kept + still_to_keep) * kPerSearch;
   }
