@@ -31,14 +31,15 @@ if(SSD_EXT_SANITIZE)
 endif()
 
 # NO_EXTRAS: link-time optimisation would mix the instruction sets.
-pybind11_add_module(_ssd_ext NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_ssd_ext NO_EXTRAS csrc/binding/module.cpp)
+target_include_directories(_ssd_ext PRIVATE csrc)
 target_compile_definitions(_ssd_ext PRIVATE SSD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
                                             SSD_WITH_OPENMP=$<BOOL:${OpenMP_CXX_FOUND}>)
 
 # Compiles the CPU kernels into the namespace `name`, with the compiler flags that follow it.
 function(add_instruction_set name)
-  add_library(ssd_${name} STATIC csrc/box_coding.cpp csrc/box_iou.cpp csrc/detect.cpp csrc/match.cpp
-              csrc/mine_hard_negatives.cpp csrc/multibox_loss.cpp csrc/nms.cpp csrc/cpu/kernels.cpp csrc/cpu/matrix.cpp
+  add_library(ssd_${name} STATIC csrc/ops/box_coding.cpp csrc/ops/box_iou.cpp csrc/ops/detect.cpp csrc/ops/match.cpp
+              csrc/ops/mine_hard_negatives.cpp csrc/ops/multibox_loss.cpp csrc/ops/nms.cpp csrc/cpu/kernels.cpp csrc/cpu/matrix.cpp
               csrc/cpu/sort.cpp csrc/cpu/suppress.cpp)
   set_target_properties(ssd_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(ssd_${name} PRIVATE csrc)

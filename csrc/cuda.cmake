@@ -37,7 +37,8 @@ list(TRANSFORM host_compiler PREPEND -ccbin=)
 separate_arguments(user_flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
 execute_process(
   COMMAND "${nvcc}" ${host_compiler} ${user_flags} ${cuda_flags} -std=c++17 -arch=sm_80 [[-DSSD_WITH_CUDA=""]]
-          -Xcompiler=-fPIC -shared "${CMAKE_CURRENT_LIST_DIR}/box_iou.cu" -o "${CMAKE_BINARY_DIR}/cuda_probe.so"
+          -Xcompiler=-fPIC -shared "-I${CMAKE_CURRENT_LIST_DIR}"
+          "${CMAKE_CURRENT_LIST_DIR}/ops/box_iou.cu" -o "${CMAKE_BINARY_DIR}/cuda_probe.so"
   RESULT_VARIABLE failure OUTPUT_VARIABLE complaint ERROR_VARIABLE complaint)
 if(failure)
   string(SUBSTRING "${failure}: ${complaint}" 0 1000 complaint)
@@ -53,8 +54,9 @@ endif()
 set(CMAKE_CUDA_COMPILER "${nvcc}")
 enable_language(CUDA)
 
-add_library(ssd_cuda STATIC csrc/detect.cu csrc/multibox_loss.cu csrc/match.cu csrc/nms.cu csrc/box_coding.cu
-            csrc/box_iou.cu csrc/mine_hard_negatives.cu csrc/kernels.cu)
+add_library(ssd_cuda STATIC csrc/ops/detect.cu csrc/ops/multibox_loss.cu csrc/ops/match.cu csrc/ops/nms.cu csrc/ops/box_coding.cu
+            csrc/ops/box_iou.cu csrc/ops/mine_hard_negatives.cu csrc/cuda/kernels.cu)
+target_include_directories(ssd_cuda PRIVATE csrc)
 set_target_properties(ssd_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 
 if(default_architectures)

@@ -11,7 +11,7 @@
 #include "cpu/parallel.h"
 #include "cpu/softmax.h"
 #include "cpu/sort.h"
-#include "detect.h"
+#include "ops/detect.h"
 
 namespace ssd::SSD_ISA {
 

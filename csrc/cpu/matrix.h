@@ -4,10 +4,10 @@
 // row are then plain vector operations, and every layout gives the same bits.
 #pragma once
 
-#include "box.h"
+#include "core/box.h"
+#include "core/targets.h"
 #include "cpu/memory.h"
 #include "cpu/simd.h"
-#include "targets.h"
 
 namespace ssd::SSD_ISA {
 

@@ -9,7 +9,7 @@
 #include <new>
 #include <utility>
 
-#include "portable.h"
+#include "core/portable.h"
 
 namespace ssd::SSD_ISA {
 

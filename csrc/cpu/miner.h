@@ -4,8 +4,8 @@
 #include "cpu/matrix.h"
 #include "cpu/memory.h"
 #include "cpu/sort.h"
-#include "match.h"
-#include "mine_hard_negatives.h"
+#include "ops/match.h"
+#include "ops/mine_hard_negatives.h"
 
 namespace ssd::SSD_ISA {
 

@@ -1,7 +1,7 @@
 // The CPU kernels of one instruction set.
 #pragma once
 
-#include "kernels.h"
+#include "core/kernels.h"
 
 namespace ssd::SSD_ISA {
 

@@ -1,7 +1,7 @@
 // A cheap way to rule out that two boxes overlap by more than a threshold.
 #pragma once
 
-#include "box.h"
+#include "core/box.h"
 
 namespace ssd::SSD_ISA {
 

@@ -12,7 +12,7 @@
 #include <immintrin.h>
 #endif
 
-#include "portable.h"
+#include "core/portable.h"
 
 #if defined(__AVX512F__)
 #define SSD_VECTOR_BYTES 64

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "box.h"
+#include "core/box.h"
 #include "cpu/simd.h"
 
 namespace ssd::SSD_ISA {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "box.h"
+#include "core/box.h"
 
 namespace ssd::SSD_ISA {
 

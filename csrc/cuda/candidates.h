@@ -2,10 +2,10 @@
 // A pair's key holds its score and `prior * C + column`.
 #pragma once
 
-#include "../detect.h"
-#include "row.h"
-#include "select.h"
-#include "sort.h"
+#include "cuda/row.h"
+#include "cuda/select.h"
+#include "cuda/sort.h"
+#include "ops/detect.h"
 
 namespace ssd::cuda {
 

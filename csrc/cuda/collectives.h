@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "grid.h"
+#include "cuda/grid.h"
 
 namespace ssd::cuda {
 

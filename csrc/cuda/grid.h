@@ -1,8 +1,8 @@
 // Sizing a launch, and a thread's place in it. Grids and blocks have one dimension; block sizes are powers of two.
 #pragma once
 
-#include "../portable.h"
-#include "platform.h"
+#include "core/portable.h"
+#include "cuda/platform.h"
 
 namespace ssd::cuda {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "../targets.h"
-#include "grid.h"
-#include "storage.h"
+#include "core/targets.h"
+#include "cuda/grid.h"
+#include "cuda/storage.h"
 
 namespace ssd::cuda {
 

@@ -5,7 +5,7 @@
 // box that it yields gets the exact test, so neither collisions nor the order of a chain affect the result.
 #pragma once
 
-#include "suppression.h"
+#include "cuda/suppression.h"
 
 namespace ssd::cuda {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "platform.h"
+#include "cuda/platform.h"
 
 namespace ssd::cuda {
 

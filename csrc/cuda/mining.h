@@ -1,8 +1,8 @@
 // Hard-negative mining of one image by one block, for mine_hard_negatives and for the loss.
 #pragma once
 
-#include "../mine_hard_negatives.h"
-#include "select.h"
+#include "cuda/select.h"
+#include "ops/mine_hard_negatives.h"
 
 namespace ssd::cuda {
 

@@ -1,7 +1,7 @@
 // The CUDA entry points, one for each member of `Kernels`.
 #pragma once
 
-#include "../kernels.h"
+#include "core/kernels.h"
 
 namespace ssd::cuda {
 

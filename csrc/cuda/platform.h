@@ -13,7 +13,7 @@
 #include <string>
 #include <type_traits>
 
-#include "../context.h"
+#include "core/context.h"
 
 #define SSD_DEVICE __device__ __forceinline__
 

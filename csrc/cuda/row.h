@@ -2,8 +2,8 @@
 // with all its loads in flight together. Which lane takes which column depends on neither strides nor stored type.
 #pragma once
 
-#include "collectives.h"
-#include "storage.h"
+#include "cuda/collectives.h"
+#include "cuda/storage.h"
 
 namespace ssd::cuda {
 

@@ -1,8 +1,8 @@
 // Radix selection: finds where the best keys end, without sorting or moving any.
 #pragma once
 
-#include "collectives.h"
-#include "keys.h"
+#include "cuda/collectives.h"
+#include "cuda/keys.h"
 
 namespace ssd::cuda {
 

@@ -2,7 +2,7 @@
 // a time: each key finds its own place by binary search, so threads need not work together.
 #pragma once
 
-#include "grid.h"
+#include "cuda/grid.h"
 
 namespace ssd::cuda {
 

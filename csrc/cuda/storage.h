@@ -4,9 +4,9 @@
 
 #include <type_traits>
 
-#include "../box.h"
-#include "../view.h"
-#include "platform.h"
+#include "core/box.h"
+#include "core/view.h"
+#include "cuda/platform.h"
 
 namespace ssd::cuda {
 

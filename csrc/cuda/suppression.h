@@ -2,8 +2,8 @@
 // ones that overlap it too much. It is kept exactly when none of its rivals is.
 #pragma once
 
-#include "collectives.h"
-#include "storage.h"
+#include "cuda/collectives.h"
+#include "cuda/storage.h"
 
 namespace ssd::cuda {
 

@@ -1,5 +1,5 @@
 # Defines ssd_cuda from the real .cu files, compiled for the CPU. SSD_EXT_ISA=cuda-shim then runs the ops through it.
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/*.cu)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/*.cu)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 add_library(ssd_cuda STATIC ${kernel_sources} ${CMAKE_CURRENT_LIST_DIR}/scheduler.cpp)
 target_include_directories(ssd_cuda PRIVATE csrc ${CMAKE_CURRENT_LIST_DIR})

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "context.h"
+#include "core/context.h"
 #include "scheduler.h"
 
 #define __global__

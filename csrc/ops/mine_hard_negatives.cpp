@@ -1,5 +1,5 @@
 // A thread owns an image.
-#include "mine_hard_negatives.h"
+#include "ops/mine_hard_negatives.h"
 
 #include "cpu/miner.h"
 #include "cpu/ops.h"

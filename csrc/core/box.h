@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "portable.h"
+#include "core/portable.h"
 
 namespace ssd {
 

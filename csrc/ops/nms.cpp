@@ -1,5 +1,5 @@
 // Sorts by score, numbers the groups, and leaves the rest to `suppress`.
-#include "nms.h"
+#include "ops/nms.h"
 
 #include "cpu/matrix.h"
 #include "cpu/memory.h"

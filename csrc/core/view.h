@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "portable.h"
+#include "core/portable.h"
 
 namespace ssd {
 

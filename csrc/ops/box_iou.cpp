@@ -1,5 +1,5 @@
 // A thread lays out a stretch of b in vectors, short enough for its cache, and broadcasts boxes of a against it.
-#include "box_iou.h"
+#include "ops/box_iou.h"
 
 #include "cpu/matrix.h"
 #include "cpu/memory.h"

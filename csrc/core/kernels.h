@@ -4,14 +4,14 @@
 // and any strides unless their comment says otherwise. Outputs arrive uninitialised.
 #pragma once
 
-#include "box_coding.h"
-#include "box_iou.h"
-#include "context.h"
-#include "detect.h"
-#include "match.h"
-#include "mine_hard_negatives.h"
-#include "multibox_loss.h"
-#include "nms.h"
+#include "core/context.h"
+#include "ops/box_coding.h"
+#include "ops/box_iou.h"
+#include "ops/detect.h"
+#include "ops/match.h"
+#include "ops/mine_hard_negatives.h"
+#include "ops/multibox_loss.h"
+#include "ops/nms.h"
 
 namespace ssd {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "view.h"
+#include "core/view.h"
 
 namespace ssd {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "call.h"
+#include "binding/call.h"
 
 namespace ssd {
 namespace {

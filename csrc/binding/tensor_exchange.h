@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "view.h"
+#include "core/view.h"
 
 namespace ssd {
 

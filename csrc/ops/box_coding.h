@@ -1,7 +1,7 @@
 #pragma once
 
-#include "box.h"
-#include "view.h"
+#include "core/box.h"
+#include "core/view.h"
 
 namespace ssd {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels.h"
+#include "core/kernels.h"
 
 namespace ssd {
 

@@ -1,6 +1,6 @@
 // A thread owns an image. It takes bands of candidates in score order, decodes only those, runs NMS on the survivors so
 // far plus the band, and stops at K. A box's fate depends only on better boxes, so this equals NMS class by class.
-#include "detect.h"
+#include "ops/detect.h"
 
 #include "cpu/candidates.h"
 #include "cpu/ops.h"

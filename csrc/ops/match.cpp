@@ -1,6 +1,6 @@
 // A thread owns an image, or in a small batch a stretch of its priors. Each box visits only the groups of priors whose
 // IoU bound can matter to it.
-#include "match.h"
+#include "ops/match.h"
 
 #include <algorithm>
 #include <vector>

@@ -1,5 +1,5 @@
 // A thread owns a run of tiles, and applies box.h's formula to each.
-#include "box_coding.h"
+#include "ops/box_coding.h"
 
 #include "cpu/matrix.h"
 #include "cpu/memory.h"

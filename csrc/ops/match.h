@@ -1,6 +1,6 @@
 #pragma once
 
-#include "targets.h"
+#include "core/targets.h"
 
 namespace ssd {
 

@@ -1,6 +1,6 @@
 // The forward pass reads the logits once, for a loss per prior, and then mines each image. The backward pass writes
 // zeros and reads only the chosen rows again. Sums run in prior order and then image order, whatever the threads do.
-#include "multibox_loss.h"
+#include "ops/multibox_loss.h"
 
 #include <stdexcept>
 #include <string>

@@ -6,8 +6,8 @@
 
 #include <vector>
 
-#include "instruction_sets.h"
-#include "tensor_exchange.h"
+#include "binding/instruction_sets.h"
+#include "binding/tensor_exchange.h"
 
 namespace ssd {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "view.h"
+#include "core/view.h"
 
 namespace ssd {
 

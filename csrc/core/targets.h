@@ -1,7 +1,7 @@
 // A batch's ground-truth boxes, padded or concatenated.
 #pragma once
 
-#include "view.h"
+#include "core/view.h"
 
 namespace ssd {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "box.h"
-#include "mine_hard_negatives.h"
-#include "targets.h"
+#include "core/box.h"
+#include "core/targets.h"
+#include "ops/mine_hard_negatives.h"
 
 namespace ssd {
 
