@@ -14,8 +14,8 @@ import torch
 import tyro
 
 from ssd_detector import Detector, UserError, train
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import Architecture, standard_spec
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import Architecture, standard_spec
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from ssd_detector.augment import Augmentation
 from ssd_detector.data import load_dataset
-from ssd_detector.models.spec import standard_spec
+from ssd_detector.data.augmentation import Augmentation
+from ssd_detector.model.spec import standard_spec
 from ssd_detector.training.batches import Batches
-from ssd_detector.training.team import Team
+from ssd_detector.training.distributed import Team
 
 IMAGES = 200
 

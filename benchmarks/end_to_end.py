@@ -21,18 +21,18 @@ from torchvision.transforms import v2
 
 from benchmarks.accelerate import median_seconds
 from benchmarks.measuring import waiting
-from ssd_detector.augment import Augmentation
 from ssd_detector.data import Sample, load_dataset, training_splits
+from ssd_detector.data.augmentation import Augmentation
 from ssd_detector.data.images import load_image
-from ssd_detector.detector import Detector, Postprocessing
 from ssd_detector.hardware import autocast, choose_device, choose_dtype
-from ssd_detector.models.network import SSD
-from ssd_detector.scenes import write_scenes
+from ssd_detector.inference.detector import Detector, Postprocessing
+from ssd_detector.model.network import SSD
+from ssd_detector.tools.scenes import write_scenes
 from ssd_detector.training.batches import Batches
-from ssd_detector.training.learner import Learner
+from ssd_detector.training.distributed import Team
 from ssd_detector.training.settings import Resolved, Settings
 from ssd_detector.training.start import initial_model
-from ssd_detector.training.team import Team
+from ssd_detector.training.step import Learner
 
 LEARNING_RATE = 1e-5  # low enough for random weights to stay finite
 Row = dict[str, Any]

@@ -6,14 +6,14 @@ columns and K detections.
 
 from ssd_ext import reference
 from ssd_ext.accelerated import accelerate
-from ssd_ext.box_coding import decode, encode
-from ssd_ext.detection import detect, multiclass_nms
-from ssd_ext.loss import multibox_loss
-from ssd_ext.matching import match
-from ssd_ext.mining import mine_hard_negatives
-from ssd_ext.overlap import box_iou
+from ssd_ext.ops.box_coding import decode, encode
+from ssd_ext.ops.box_iou import box_iou
+from ssd_ext.ops.detect import detect, multiclass_nms
+from ssd_ext.ops.match import match
+from ssd_ext.ops.mine_hard_negatives import mine_hard_negatives
+from ssd_ext.ops.multibox_loss import multibox_loss
+from ssd_ext.ops.nms import batched_nms, nms
 from ssd_ext.results import Detections, MultiboxLoss
-from ssd_ext.suppression import batched_nms, nms
 
 __all__ = [
     "Detections",

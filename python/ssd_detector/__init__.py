@@ -6,29 +6,29 @@ from typing import TYPE_CHECKING, Any
 from ssd_detector.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from ssd_detector.analysis import analyze as analyze
-    from ssd_detector.analysis import report_priors as report_priors
     from ssd_detector.data import check as check
-    from ssd_detector.demonstration import demo as demo
-    from ssd_detector.detector import Detector as Detector
-    from ssd_detector.evaluation import validate as validate
-    from ssd_detector.onnx_export import export as export
-    from ssd_detector.prediction import predict as predict
-    from ssd_detector.prediction import predict_stream as predict_stream
+    from ssd_detector.inference.detector import Detector as Detector
+    from ssd_detector.inference.prediction import predict as predict
+    from ssd_detector.inference.prediction import predict_stream as predict_stream
+    from ssd_detector.inference.validation import validate as validate
+    from ssd_detector.tools.analysis import analyze as analyze
+    from ssd_detector.tools.analysis import report_priors as report_priors
+    from ssd_detector.tools.demo import demo as demo
+    from ssd_detector.tools.export import export as export
     from ssd_detector.training.loop import train as train
 
 # Imported on first use, because most of these modules import torch.
 _MODULES = {
-    "Detector": "detector",
-    "analyze": "analysis",
+    "Detector": "inference.detector",
+    "analyze": "tools.analysis",
     "check": "data",
-    "demo": "demonstration",
-    "export": "onnx_export",
-    "predict": "prediction",
-    "predict_stream": "prediction",
-    "report_priors": "analysis",
+    "demo": "tools.demo",
+    "export": "tools.export",
+    "predict": "inference.prediction",
+    "predict_stream": "inference.prediction",
+    "report_priors": "tools.analysis",
     "train": "training.loop",
-    "validate": "evaluation",
+    "validate": "inference.validation",
 }
 
 

@@ -7,13 +7,13 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ssd_detector import Detector, UserError, analyze, report_priors, validate
-from ssd_detector.analysis.coverage import measure_coverage
 from ssd_detector.cli import main
-from ssd_detector.evaluation import detect_samples
+from ssd_detector.inference.validation import detect_samples
 from ssd_detector.metrics.classes import match_classes
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import standard_spec
-from ssd_detector.weights import save_weights
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.weights import save_weights
+from ssd_detector.tools.analysis.coverage import measure_coverage
 from tests.data.writers import BOX, coco_file, coco_record, picture, voc_object, voc_pair
 from tests.evaluation.cases import sample
 

@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 
 from ssd_detector.cli import main
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import standard_spec
-from ssd_detector.weights import save_weights
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.weights import save_weights
 
 
 @pytest.fixture(scope="session")

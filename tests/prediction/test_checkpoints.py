@@ -16,7 +16,7 @@ from torchvision.ops import box_convert
 from torchvision.transforms.functional import to_tensor
 
 from ssd_detector import UserError, predict
-from ssd_detector.weights import load_weights
+from ssd_detector.model.weights import load_weights
 
 
 def stock_ssd300(columns):

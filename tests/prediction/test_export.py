@@ -12,9 +12,9 @@ from PIL import Image
 import ssd_detector
 from ssd_detector import UserError, export, predict
 from ssd_detector.cli import main
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import standard_spec
-from ssd_detector.weights import load_weights
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.weights import load_weights
 from ssd_ext import Detections
 
 

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from ssd_detector import Detector, UserError, predict
-from ssd_detector.drawing import class_colour, draw_detections
-from ssd_detector.prediction import predict_stream
+from ssd_detector.drawing.boxes import class_colour, draw_detections
+from ssd_detector.inference.prediction import predict_stream
 
 
 @pytest.fixture(scope="module")

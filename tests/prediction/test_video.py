@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ssd_detector import predict
-from ssd_detector.prediction.video import VideoReader
+from ssd_detector.inference.video import VideoReader
 
 
 def write_video(path, pictures, codec="FFV1"):

@@ -1,6 +1,6 @@
 import pytest
 
-from ssd_detector.scenes import write_scenes
+from ssd_detector.tools.scenes import write_scenes
 from ssd_detector.training.loop import train
 from tests.training.tiny import TINY
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from ssd_detector.augment import Augmentation
-from ssd_detector.models.spec import Preprocessing, standard_spec
+from ssd_detector.data.augmentation import Augmentation
+from ssd_detector.model.spec import Preprocessing, standard_spec
 
 SPEC = standard_spec("mobilenet", ["a"], input_size=(96, 128))
 BOX = np.array([[0.1, 0.3, 0.45, 0.8]])

@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 
 from ssd_detector import Detector, UserError
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import standard_spec
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import standard_spec
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (50, 200, 3), np.uint8)
 

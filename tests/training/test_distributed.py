@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ssd_detector import train, validate
-from ssd_detector.weights import load_weights
+from ssd_detector.model.weights import load_weights
 from tests.training.tiny import TINY
 
 # VGG has no batch normalisation, which would depend on how a batch is shared. An odd batch is shared unevenly.

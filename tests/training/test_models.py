@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import save_file
 
 from ssd_detector import UserError
-from ssd_detector.models import vgg
-from ssd_detector.models.extras import SmallMapConv
-from ssd_detector.models.fitting import fit_priors
-from ssd_detector.models.network import SSD
-from ssd_detector.models.pretrained import load_backbone
-from ssd_detector.models.spec import LAYOUTS, standard_spec
+from ssd_detector.model import vgg
+from ssd_detector.model.extras import SmallMapConv
+from ssd_detector.model.fitting import fit_priors
+from ssd_detector.model.network import SSD
+from ssd_detector.model.pretrained import load_backbone
+from ssd_detector.model.spec import LAYOUTS, standard_spec
 
 VOC = [f"class {label}" for label in range(20)]
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from ssd_detector import UserError, train
-from ssd_detector.training.learner import Learner
-from ssd_detector.weights import load_weights
+from ssd_detector.model.weights import load_weights
+from ssd_detector.training.step import Learner
 from tests.training.tiny import TINY, as_arguments, assert_same_weights
 
 

@@ -7,16 +7,16 @@ import torch
 from torchvision.models.detection import ssd300_vgg16
 
 from ssd_detector import UserError, demo, train, validate
-from ssd_detector.augment import Augmentation
 from ssd_detector.data import load_dataset
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import standard_spec
-from ssd_detector.scenes import write_scenes
+from ssd_detector.data.augmentation import Augmentation
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.weights import load_weights
+from ssd_detector.tools.scenes import write_scenes
 from ssd_detector.training.batches import Batch, Batches
-from ssd_detector.training.learner import Learner
+from ssd_detector.training.distributed import Team
 from ssd_detector.training.settings import Settings, resolve
-from ssd_detector.training.team import Team
-from ssd_detector.weights import load_weights
+from ssd_detector.training.step import Learner
 from tests.training.tiny import TINY, assert_same_weights
 
 SPEC = standard_spec("mobilenet", ["a", "b", "c"], input_size=(64, 64), sources=[0])

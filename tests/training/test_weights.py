@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 from ssd_detector import UserError
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import standard_spec
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.weights import load_weights, save_weights
 from ssd_detector.training.start import retarget
-from ssd_detector.weights import load_weights, save_weights
 
 VERSION_1 = {
     "format_version": 1,

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from ssd_detector.augment import Augmentation
 from ssd_detector.data import Sample
+from ssd_detector.data.augmentation import Augmentation
 from ssd_detector.data.images import load_image
-from ssd_detector.detector import as_pixels, stack_channels_last, stretch
 from ssd_detector.errors import UserError
-from ssd_detector.training.team import Team
+from ssd_detector.inference.detector import as_pixels, stack_channels_last, stretch
+from ssd_detector.training.distributed import Team
 
 _CACHE_BYTES = 1 << 30  # decoded pictures, over all of a process's workers
 

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
-from ssd_detector.augment import Augmentation
 from ssd_detector.data import Dataset, Sample, load_dataset, print_problems, training_splits
-from ssd_detector.detector import Detector
+from ssd_detector.data.augmentation import Augmentation
 from ssd_detector.errors import UserError
-from ssd_detector.evaluation import detect_samples
 from ssd_detector.hardware import reusing_memory
+from ssd_detector.inference.detector import Detector
+from ssd_detector.inference.validation import detect_samples
 from ssd_detector.metrics import Scores, score_detections
-from ssd_detector.models.network import SSD
-from ssd_detector.models.spec import as_tuples
+from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import as_tuples
+from ssd_detector.model.weights import save_weights
 from ssd_detector.training import plots
 from ssd_detector.training.batches import Batch, Batches
-from ssd_detector.training.learner import Learner
+from ssd_detector.training.distributed import Team, join_team
 from ssd_detector.training.progress import TrainingProgress
 from ssd_detector.training.run_folder import Row, RunFolder, State
 from ssd_detector.training.settings import Resolved, Settings, for_resuming
 from ssd_detector.training.start import initial_model
-from ssd_detector.training.team import Team, join_team
-from ssd_detector.weights import save_weights
+from ssd_detector.training.step import Learner
 
 _STEPS_BETWEEN_CHECKS = 50  # of the loss, each of which waits for the device
 

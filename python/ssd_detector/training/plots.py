@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from ssd_detector.atomic import write_atomically
-from ssd_detector.drawing import draw_detections
-from ssd_detector.figures import figure_at
+from ssd_detector.drawing.boxes import draw_detections
+from ssd_detector.drawing.figures import figure_at
 from ssd_detector.metrics import Scores
 from ssd_detector.training.batches import Batch
 from ssd_detector.training.run_folder import Row

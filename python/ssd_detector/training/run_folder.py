@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ssd_detector.atomic import write_atomically
 from ssd_detector.errors import UserError
-from ssd_detector.models.spec import ModelSpec, as_tuples
+from ssd_detector.model.spec import ModelSpec, as_tuples
+from ssd_detector.model.weights import FORMAT_VERSION, read_tensors, write_tensors
 from ssd_detector.training.settings import Resolved
-from ssd_detector.weights import FORMAT_VERSION, read_tensors, write_tensors
 
 COLUMNS = ("epoch", "classification_loss", "localization_loss", "learning_rate", "seconds", "voc07", "ap50", "ap")
 Row = dict[str, float]  # the last three columns are there only where the epoch was validated

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
 from ssd_detector.errors import UserError
-from ssd_detector.models.spec import Architecture
+from ssd_detector.model.spec import Architecture
 
 AugmentationStyle = Literal["none", "mirror", "mild", "paper"]
 

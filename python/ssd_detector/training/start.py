@@ -9,13 +9,13 @@ import torch
 from ssd_detector.data import Sample
 from ssd_detector.errors import UserError
 from ssd_detector.metrics.classes import match_classes
-from ssd_detector.models.fitting import fit_priors
-from ssd_detector.models.network import SSD
-from ssd_detector.models.pretrained import load_backbone
-from ssd_detector.models.spec import standard_spec
+from ssd_detector.model.fitting import fit_priors
+from ssd_detector.model.network import SSD
+from ssd_detector.model.pretrained import load_backbone
+from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.weights import load_weights
 from ssd_detector.training.batches import training_targets
 from ssd_detector.training.settings import Resolved, Settings, flag, resolve
-from ssd_detector.weights import load_weights
 
 
 def initial_model(asked: Settings, class_names: Sequence[str], samples: Sequence[Sample]) -> tuple[SSD, Resolved]:

@@ -1,0 +1,41 @@
+"""``ssd analyze``"""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ssd_detector.cli.tables import print_table
+from ssd_detector.cli.val import ScoringOptions
+
+
+@dataclass
+class Options(ScoringOptions):
+    """Show what kinds of mistake a detector makes, and which objects it finds hard."""
+
+    out: Path = Path("runs/analysis")
+    """The folder for the pictures and analysis.json."""
+    similar: tuple[str, ...] = ()
+    """Groups of similar classes, as in `--similar cat,dog car,bus`. By default VOC's groups or COCO's."""
+
+
+def run(options: Options) -> int:
+    from ssd_detector.tools.analysis import analyze
+
+    report = analyze(**{name: value for name, value in vars(options).items() if name != "json"})
+    if options.json:
+        print(json.dumps(report))
+    else:
+        summaries = [*report["classes"].items(), ("all", report)]
+        print("Each class's N best detections, where N is its number of objects:")
+        print_table(
+            ("class", "N", "Cor", *report["false_positives"]),
+            [(name, s["objects"], s["correct"], *s["false_positives"].values()) for name, s in summaries],
+        )
+        for key, title in (("ap_by_size", "area, small to large"), ("ap_by_aspect_ratio", "shape, tall to wide")):
+            print(f"\nNormalised AP by {title}:")
+            print_table(
+                ("class", *report[key], "all"), [(name, *s[key].values(), s["voc_area"]) for name, s in summaries]
+            )
+    print(f"The pictures and analysis.json are in {options.out}", file=sys.stderr)
+    return 0

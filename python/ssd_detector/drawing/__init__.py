@@ -1,0 +1,1 @@
+"""Boxes on pictures, and charts in files."""

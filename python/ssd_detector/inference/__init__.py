@@ -1,0 +1,1 @@
+"""Run a trained model: on pictures, folders and video, or on a data set to score it."""

@@ -1,0 +1,1 @@
+"""Analysis, export and the demo. Only the command line imports this package."""

@@ -1,0 +1,1 @@
+"""The ops, each under the name that it has in ``csrc/ops``."""
