@@ -43,11 +43,17 @@ class ModelSpec:
     priors: PriorSpec
     preprocessing: Preprocessing = Preprocessing()
     atrous: bool = True  # VGG only: subsampled, dilated fc6 and fc7 in place of the full ones
+    tile: int | None = None  # the side of the crops that it was trained on, in pixels of the pictures
 
     def __post_init__(self) -> None:
         height, width = self.input_size
         if not (min(height, width) >= MIN_INPUT_SIDE and max(height, width) <= MAX_INPUT_SIDE):
             raise UserError(f"input sides must be {MIN_INPUT_SIDE} to {MAX_INPUT_SIDE} pixels, got {height}x{width}")
+
+    @property
+    def activation(self) -> Literal["softmax", "sigmoid"]:
+        """Under softmax, column 0 is background and a label is its column. Under sigmoid, label 1 is column 0."""
+        return "softmax"
 
     @property
     def columns(self) -> int:
