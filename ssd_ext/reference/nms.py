@@ -12,6 +12,9 @@ _NMS_BLOCK, _NMS_RIVALS = 256, 2048
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """Twin of :func:`ssd_ext.nms`."""
+    refuse_tracing("nms")
+    if boxes.numel() == scores.numel() == 0:
+        return boxes.new_empty(0, dtype=torch.int64)
     order = best_first(scores.detach())
     boxes = boxes.detach().to(real_type(boxes, scores))
     return order[survivors(boxes[None, order], None, ~scores[None, order].isnan(), iou_threshold)[0]]
@@ -19,11 +22,23 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """Twin of :func:`ssd_ext.batched_nms`."""
+    refuse_tracing("batched_nms")
+    if boxes.numel() == scores.numel() == 0:
+        return boxes.new_empty(0, dtype=torch.int64)
     order = best_first(scores.detach())
     by_class = order[idxs[order].argsort(stable=True)]  # so that a block meets few classes
     boxes = boxes.detach().to(real_type(boxes, scores))
     alive = survivors(boxes[None, by_class], idxs[None, by_class], ~scores[None, by_class].isnan(), iou_threshold)[0]
     return order[torch.zeros_like(alive).scatter(0, by_class, alive)[order]]
+
+
+def refuse_tracing(name: str) -> None:
+    """These twins loop as often as their data says, so a recording of one call would be wrong for the next."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise RuntimeError(
+            f"ssd_ext.reference.{name} cannot be traced or exported, because its steps depend on its input. Export"
+            f" ssd_ext.{name} instead; for ONNX, pass custom_translation_table=ssd_ext.onnx_translations()"
+        )
 
 
 def survivors(
