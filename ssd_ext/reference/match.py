@@ -18,16 +18,19 @@ def match(
     threshold: float = 0.5,
     ignore_threshold: float | None = None,
     force: str = "bipartite",
+    force_threshold: float = 0.0,
+    ignore_regions: Tensor | Sequence[Tensor] | None = None,
 ) -> Tensor:
     """Twin of :func:`ssd_ext.match`."""
     boxes = as_padded(boxes, (4,), priors.device)
-    real = real_type(priors, boxes)
+    regions = None if ignore_regions is None else as_padded(ignore_regions, (4,), priors.device)
+    real = real_type(priors, boxes, boxes if regions is None else regions)
     priors, boxes = priors.detach().to(real), boxes.detach().to(real)
-    if len(priors) == 0:
+    if priors.shape[-2] == 0:
         return boxes.new_empty((len(boxes), 0), dtype=torch.int64)
 
     # -1 is below every threshold, so a pair with an unusable side never matches.
-    usable = is_usable(boxes)[:, :, None] & is_usable(priors)
+    usable = is_usable(boxes)[:, :, None] & is_usable(priors)[..., None, :]
     iou = torch.where(usable, pairwise_iou(boxes, priors), -1)  # [B, G, P]
     best_iou, best_box = iou.max(1)
     matches = torch.full_like(best_box, BACKGROUND)
@@ -35,13 +38,32 @@ def match(
         matches = matches.masked_fill(best_iou >= ignore_threshold, IGNORED)
     matches = torch.where(best_iou >= threshold, best_box, matches)
 
-    if force == "none":
-        return matches
+    if force != "none":
+        owners = _owners(iou.masked_fill(iou < force_threshold, -1) if force_threshold else iou, best_box, force)
+        matches = torch.where(owners >= 0, owners, matches)
+    if regions is not None:
+        matches = matches.masked_fill((matches == BACKGROUND) & _mostly_inside(priors, regions.to(real)), IGNORED)
+    return matches
+
+
+def _mostly_inside(priors: Tensor, regions: Tensor) -> Tensor:
+    """Give ``[B, P]``: whether one region holds more than half of the prior's area."""
+    priors, regions = priors[..., None, :, :], regions[:, :, None]
+    sides = torch.minimum(priors[..., 2:], regions[..., 2:]) - torch.maximum(priors[..., :2], regions[..., :2])
+    shared, area = sides.clamp(min=0).prod(-1), (priors[..., 2:] - priors[..., :2]).prod(-1)
+    return (is_usable(priors) & is_usable(regions) & (2 * shared > area)).any(1)
+
+
+def _owners(iou: Tensor, best_box: Tensor, force: str) -> Tensor:
+    """Give ``[B, P]``: the box that ``force`` gives each prior, or -1."""
+    if force == "bipartite":
+        return _bipartite_owners(iou)
+    if force == "argmax":
+        return _argmax_owners(iou)
+    tied = (iou == iou.amax(2, keepdim=True)) & (iou > 0)
     if force == "ties":
-        tied = ((iou == iou.amax(2, keepdim=True)) & (iou > 0)).any(1)
-        return torch.where(tied, best_box, matches)
-    owners = _argmax_owners(iou) if force == "argmax" else _bipartite_owners(iou)
-    return torch.where(owners >= 0, owners, matches)
+        return torch.where(tied.any(1), best_box, -1)
+    return torch.where(tied, torch.arange(iou.shape[1], dtype=torch.int32, device=iou.device)[:, None], -1).amax(1)
 
 
 def _argmax_owners(iou: Tensor) -> Tensor:
