@@ -1,14 +1,18 @@
 """A data set in memory, whatever format it was read from."""
 
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssd_detector.data.images import fingerprint
 from ssd_detector.data.splits import canonical_name
 from ssd_detector.errors import UserError
 
@@ -42,6 +46,37 @@ class Sample:
     image_id: int | str | None = None
     category_ids: Mapping[str, int | str] | None = None
 
+    def fingerprint(self) -> str:
+        """16 hexadecimal digits that identify the picture's file even after it is moved, renamed or copied."""
+        return fingerprint(self.image, self.width * self.height)
+
+
+_PER_OBJECT = ("boxes", "labels", "difficult", "crowd", "exact_boxes", "areas")
+
+
+def _relabelled(sample: Sample, labels: NDArray[np.int64]) -> Sample:
+    """Give each object the label ``labels[its label]``, and drop those that get 0."""
+    sample = replace(sample, labels=labels[sample.labels])
+    return sample if sample.labels.all() else _with_objects(sample, sample.labels > 0)
+
+
+def _with_objects(sample: Sample, chosen: NDArray[Any]) -> Sample:
+    arrays = {name: getattr(sample, name) for name in _PER_OBJECT}
+    return replace(sample, **{name: array[chosen] for name, array in arrays.items() if array is not None})
+
+
+def _merged(first: Sample, second: Sample) -> Sample:
+    """One picture with the objects that either sample gives it. An object that both give counts once."""
+    if first is second:
+        return first
+    pairs = {name: (getattr(first, name), getattr(second, name)) for name in _PER_OBJECT}
+    arrays: dict[str, Any] = {
+        name: None if a is None or b is None else np.concatenate([a, b]) for name, (a, b) in pairs.items()
+    }
+    both = replace(first, **arrays)
+    firsts = np.unique(np.column_stack([both.boxes, both.labels]), axis=0, return_index=True)[1]
+    return _with_objects(both, np.sort(firsts))
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -67,6 +102,81 @@ class Dataset:
     splits: dict[str, list[Sample]]
     problems: list[Problem] = field(default_factory=list)
     supercategories: dict[str, str] = field(default_factory=dict)
+    files: frozenset[str] = frozenset()  # every picture, annotation and list, whether in use or left out
+
+    @staticmethod
+    def from_boxes(
+        images: Sequence[str | os.PathLike[str]],
+        boxes: Sequence[Any],
+        names: Sequence[Sequence[str]],
+        *,
+        class_names: Sequence[str] = (),
+        split: str | Sequence[str] | None = None,
+    ) -> "Dataset":
+        """Build a data set, and check it as :func:`load_dataset` checks files.
+
+        Args:
+            images: the picture files.
+            boxes: for each picture, ``[N, 4]`` as x1, y1, x2, y2 in pixels of the upright picture.
+            names: for each picture, the class name of each box.
+            class_names: the order of the classes. Any that are not listed follow, sorted.
+            split: the split of all pictures, or of each. By default a fifth is held out as ``val``.
+        """
+        from ssd_detector.data.loading import from_boxes  # which imports this module
+
+        return from_boxes(images, boxes, names, class_names, split)
+
+    def filter(
+        self, keep: Callable[[Sample], object] | None = None, *, classes: Sequence[str] | None = None
+    ) -> "Dataset":
+        """A data set with only ``classes``, labelled in that order, and then only the samples that ``keep`` accepts."""
+        dataset = self
+        if classes is not None:
+            names = list(dict.fromkeys([classes] if isinstance(classes, str) else classes))
+            unknown = [name for name in names if name not in self.class_names]
+            if unknown or not names:
+                asked = repr(unknown[0]) if unknown else "among none"
+                raise UserError(f"{self.path} has no class {asked}; it has {', '.join(self.class_names)}")
+            dataset = self._with_classes(names)
+        splits = {name: list(filter(keep, own)) for name, own in dataset.splits.items()}
+        return replace(dataset, splits={name: own for name, own in splits.items() if own})
+
+    def join(self, *others: "Dataset") -> "Dataset":
+        """Join splits and classes by name. A picture that several data sets label gets the objects of all."""
+        parts = (self, *others)
+        names = list(dict.fromkeys(name for part in parts for name in part.class_names))
+        samples: dict[Path, Sample] = {}
+        splits: dict[str, dict[Path, None]] = defaultdict(dict)
+        for part in parts:
+            for name, own in part._with_classes(names).splits.items():
+                for sample in own:
+                    samples[sample.image] = _merged(samples.get(sample.image, sample), sample)
+                    splits[name][sample.image] = None
+        return Dataset(
+            self.path,
+            "+".join(dict.fromkeys(part.format for part in parts)),
+            names,
+            {name: [samples[image] for image in images] for name, images in splits.items()},
+            list(dict.fromkeys(problem for part in parts for problem in part.problems)),
+            {name: parent for part in parts for name, parent in part.supercategories.items()},
+            frozenset().union(*(part.files for part in parts)),
+        )
+
+    def _with_classes(self, names: list[str]) -> "Dataset":
+        by_name = {name: label for label, name in enumerate(names, 1)}
+        labels = np.array([0, *(by_name.get(name, 0) for name in self.class_names)], dtype=np.int64)
+        relabel = cache(partial(_relabelled, labels=labels))  # a sample in two splits stays one sample
+        splits = {name: list(map(relabel, own)) for name, own in self.splits.items()}
+        return replace(self, class_names=names, splits=splits)
+
+    def holds(self, path: str | os.PathLike[str]) -> bool:
+        """Whether writing to ``path`` would replace one of the data set's files, under whatever name."""
+        if not os.path.isfile(path):
+            return False
+        target = os.stat(path)
+        images = (sample.image for own in self.splits.values() for sample in own)
+        files: Iterable[str | Path] = self.files or images
+        return any(os.path.exists(file) and os.path.samestat(os.stat(file), target) for file in files)
 
     def split(self, name: str) -> list[Sample]:
         """The samples of a split, of several joined as ``train+val``, or of ``all``. No image comes twice."""

@@ -19,7 +19,7 @@ def discover(path: Path) -> Listing:
         raise UserError(f"{path}: no such file or folder")
     location = os.path.abspath(path)
     listing = _list_folder(Folder(location)) if path.is_dir() else _list_file(location)
-    splits = _complete(listing.splits)
+    splits = complete(listing.splits)
     listing.splits = {name: splits[name] for name in (*STANDARD_NAMES, *splits) if name in splits}
     return listing
 
@@ -66,7 +66,7 @@ def _only_one(files: list[str]) -> list[str]:
     return nearest
 
 
-def _complete(splits: Splits) -> Splits:
+def complete(splits: Splits) -> Splits:
     """Give data that has nothing to validate on, or only ``trainval`` to train on, both ``train`` and ``val``."""
     if "train" not in splits and "trainval" in splits:
         if "val" not in splits:

@@ -1,5 +1,6 @@
 """Image files as upright 8-bit RGB pictures."""
 
+import hashlib
 import os
 import struct
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ IMAGE_SUFFIXES = frozenset(
 # Pillow goes by content, and would otherwise hand PostScript named ".jpg" to Ghostscript.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
+# A JPEG's comment or a PNG's "Comment" text. It keeps a picture that we drew out of data sets, whatever its name.
+DRAWN_COMMENT = "drawn by ssd-ext"
+_HASHED_BYTES = 1 << 14
 _JPEG_END = b"\xff\xd9"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -85,6 +89,26 @@ def probe_image(path: str | os.PathLike[str]) -> tuple[int, int]:
                 image.load()
             return size
         return upright_rgb(image).size
+
+
+def fingerprint(path: str | os.PathLike[str], pixels: int) -> str:
+    """16 hexadecimal digits that are the same for a picture of ``pixels`` pixels and for its copies."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        # In a compressed stream, a change anywhere moves all that follows it.
+        if size > 4 * _HASHED_BYTES and file.read(2) in (b"\xff\xd8", b"\x89P"):
+            for start in (size // 2, size - _HASHED_BYTES):
+                file.seek(start)
+                digest.update(file.read(_HASHED_BYTES))
+        else:
+            file.seek(0)
+            while block := file.read(1 << 20):
+                digest.update(block)
+    # Blank frames are equal without being copies of one photograph, so their names tell them apart.
+    if size < 1024 + pixels / 32 and load_image(path, at_least=(1, 1)).getcolors(1):
+        digest.update(os.fsencode(os.path.basename(path)))
+    return digest.hexdigest()[:16]
 
 
 @contextmanager

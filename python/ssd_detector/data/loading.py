@@ -6,42 +6,84 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ssd_detector.data.dataset import Dataset, Problem, Sample, resolve_split
-from ssd_detector.data.discovery import discover
+from ssd_detector.data.discovery import complete, discover
 from ssd_detector.data.inspection import Inspected, inspect_all
-from ssd_detector.data.listing import BrokenFileError, Entry, Listing
+from ssd_detector.data.listing import Annotation, Box, BrokenFileError, Entry, Listing
+from ssd_detector.data.options import DataOptions
 from ssd_detector.data.splits import hold_out
 from ssd_detector.errors import UserError
 
 DataPath = str | os.PathLike[str]
+Data = DataPath | Dataset | Sequence[DataPath | Dataset]
 
 
-def check(data: DataPath) -> Dataset:
-    """Read and check a whole data set. Its faults, errors included, are in ``problems``; see also ``to_dict()``."""
-    return _read(Path(data).expanduser(), lambda available: available)
+def check(data: Data, **options: Any) -> Dataset:
+    """Read and check whole data sets, joined into one. Their faults, errors included, are in ``problems``.
+
+    Args:
+        data: a folder or file, a :class:`Dataset`, or several of these.
+        options: any of the fields of :class:`DataOptions`.
+    """
+    return _load(data, DataOptions(**options), lambda available, path: available)
 
 
-def load_dataset(data: DataPath) -> Dataset:
-    """Read and check a whole data set, and raise :class:`UserError` if it has errors. Warnings are in ``problems``."""
-    return _without_errors(check(data))
+def load_dataset(data: Data, **options: Any) -> Dataset:
+    """As :func:`check`, but raise :class:`UserError` if there is an error. Warnings are in ``problems``."""
+    return _without_errors(check(data, **options))
 
 
-def load_split(data: DataPath, split: str | None = None, *, prefer: Sequence[str] = ("val", "test")) -> Dataset:
+def load_split(
+    data: Data, split: str | None = None, *, prefer: Sequence[str] = ("val", "test"), **options: Any
+) -> Dataset:
     """As :func:`load_dataset`, but read one split only: ``split``, or else the first of ``prefer`` that there is."""
-    path = Path(data).expanduser()
     chosen: list[str] = []
 
-    def choose(available: list[str]) -> list[str]:
+    def choose(available: list[str], path: Path) -> list[str]:
         name = split or next((name for name in prefer if name in available), None)
-        chosen.extend(resolve_split(name or (available[0] if len(available) == 1 else prefer[0]), available, path))
-        return chosen
+        own = resolve_split(name or (available[0] if len(available) == 1 else prefer[0]), available, path)
+        chosen.extend(own)
+        return own
 
-    dataset = _without_errors(_read(path, choose))
-    return replace(dataset, splits={"all" if split == "all" else "+".join(chosen): dataset.split("all")})
+    dataset = _without_errors(_load(data, DataOptions(**options), choose))
+    name = "all" if split == "all" else "+".join(dict.fromkeys(chosen))
+    return replace(dataset, splits={name: dataset.split("all")})
+
+
+def from_boxes(
+    images: Sequence[DataPath],
+    boxes: Sequence[Any],
+    names: Sequence[Sequence[str]],
+    class_names: Sequence[str],
+    split: str | Sequence[str] | None,
+) -> Dataset:
+    splits: dict[str, list[Entry]] = {}
+    own_splits = [split or "train"] * len(images) if split is None or isinstance(split, str) else split
+    for image, corners, own_names, name in zip(images, boxes, names, own_splits, strict=True):
+        rows = np.asarray(corners, dtype=float).reshape(-1, 4).tolist()
+        objects = [Box(own, *row) for own, row in zip(own_names, rows, strict=True)]
+        path = os.path.abspath(image)
+        splits.setdefault(name, []).append(Entry(path, path, partial(Annotation, objects, "pixels")))
+    listing = Listing("python", complete({name: own.copy for name, own in splits.items()}), list(class_names))
+    return _without_errors(_assemble(listing, Path("data"), lambda available, path: available))
+
+
+def _load(data: Data, options: DataOptions, choose: Callable[[list[str], Path], list[str]]) -> Dataset:
+    parts = []
+    for source in [data] if isinstance(data, str | os.PathLike | Dataset) else data:
+        if isinstance(source, Dataset):
+            names = choose(list(source.splits), source.path)
+            parts.append(replace(source, splits={name: source.splits[name] for name in names}))
+        else:
+            parts.append(_read(Path(source).expanduser(), choose))
+    dataset = parts[0].join(*parts[1:]) if len(parts) > 1 else parts[0]
+    return dataset if options.classes is None or dataset.errors else dataset.filter(classes=options.classes)
 
 
 def training_splits(
@@ -83,13 +125,17 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def _read(path: Path, choose: Callable[[list[str]], list[str]]) -> Dataset:
+def _read(path: Path, choose: Callable[[list[str], Path], list[str]]) -> Dataset:
     try:
         listing = discover(path)
     except BrokenFileError as error:
         return Dataset(path, "unknown", [], {}, [error.problem])
+    return _assemble(listing, path, choose)
+
+
+def _assemble(listing: Listing, path: Path, choose: Callable[[list[str], Path], list[str]]) -> Dataset:
     problems = listing.problems
-    splits = {name: _entries_of(listing, name) for name in (choose(list(listing.splits)) if listing.splits else [])}
+    splits = {name: _entries_of(listing, name) for name in (choose(list(listing.splits), path) if listing.splits else [])}
 
     wanted = {_identity(entry): entry for own in splits.values() for entry in own}
     # VOC declares no classes. Its other splits are read too, so that a label means the same whichever is asked for.
@@ -113,7 +159,9 @@ def _read(path: Path, choose: Callable[[list[str]], list[str]]) -> Dataset:
         )
     kept = {name: [samples[key] for key in map(_identity, own) if key in samples] for name, own in splits.items()}
     kept = {name: own for name, own in kept.items() if own}
-    return Dataset(path, listing.format, class_names, kept, list(dict.fromkeys(problems)), listing.supercategories)
+    files = frozenset(file for key in entries for file in key)
+    problems = list(dict.fromkeys(problems))
+    return Dataset(path, listing.format, class_names, kept, problems, listing.supercategories, files)
 
 
 def _identity(entry: Entry) -> tuple[str, str]:
