@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
-from ssd_detector.errors import UserError
+from ssd_detector.cli.process import out_of_memory, tune_process
+from ssd_detector.errors import UserError, printable
 
 COMMANDS = {
     "demo": "train and score a detector on generated scenes, with no data or network",
@@ -33,10 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UserError, OSError) as error:
-        print(f"ssd: {error}", file=sys.stderr)
+        print(f"ssd: {printable(error)}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("ssd: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:  # a command may raise it again with advice on how to go on
+        print("; ".join(["ssd: interrupted", *map(printable, interrupt.args)]), file=sys.stderr)
         return 130
 
 
@@ -53,7 +54,14 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     if name not in COMMANDS:
         raise UserError(f"unknown command {name!r}; choose from {', '.join(COMMANDS)}")
 
-    import tyro
+    tune_process()
+    from ssd_detector.cli.parsing import parse
 
     command = import_module(f"ssd_detector.cli.{name}")
-    return command.run(tyro.cli(command.Options, prog=f"ssd {name}", args=arguments))
+    options = parse(command.Options, f"ssd {name}", arguments)
+    try:
+        return command.run(options)
+    except Exception as error:
+        if advice := out_of_memory(error, options):
+            raise UserError(advice) from error
+        raise

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ssd_detector.metrics.caps import COCO_CAP
 from ssd_detector.metrics.tables import Objects, Overlaps, Ranking, box_areas, ranks_in_runs, run_starts
 from ssd_detector.metrics.voc import Curve
 
@@ -12,15 +13,15 @@ from ssd_detector.metrics.voc import Curve
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0.0, 1.0, 101)
 AREA_RANGES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
-DETECTION_LIMITS = (1, 10, 100)  # for each image and class
 
 
 @dataclass(frozen=True, eq=False)
 class CocoTable:
-    """Results for C classes, A area ranges, T thresholds and L limits; NaN where there is no object to find."""
+    """Results for C classes, A area ranges, T thresholds and L caps; NaN where there is no object to find."""
 
     precision: NDArray[np.float64]  # [C, A, T]
     recall: NDArray[np.float64]  # [C, A, T, L]
+    caps: tuple[int, ...]  # on the detections of one class in one image; all but `ar1` and `ar10` use the last
 
     def summary(self) -> dict[str, float | None]:
         """The twelve numbers in their usual order."""
@@ -31,7 +32,7 @@ class CocoTable:
             "ap50": self.precision[:, 0, at_50],
             "ap75": self.precision[:, 0, at_75],
             **{f"ap_{size}": self.precision[:, area] for area, size in sizes},
-            **{f"ar{limit}": self.recall[:, 0, :, index] for index, limit in enumerate(DETECTION_LIMITS)},
+            **{f"ar{cap}": self.recall[:, 0, :, index] for index, cap in enumerate(self.caps)},
             **{f"ar_{size}": self.recall[:, area, :, -1] for area, size in sizes},
         }
         return {name: defined_mean(values) for name, values in cells.items()}
@@ -43,11 +44,13 @@ def defined_mean(values: NDArray[np.float64]) -> float | None:
     return float(defined.mean()) if len(defined) else None
 
 
-def coco_table(ranking: Ranking, objects: Objects, overlaps: Overlaps, class_count: int) -> CocoTable:
+def coco_table(
+    ranking: Ranking, objects: Objects, overlaps: Overlaps, class_count: int, cap: int = COCO_CAP
+) -> CocoTable:
     """Score every class at every area range and threshold. Difficult objects are ignored, as crowds are."""
     groups = ranking.labels * (ranking.images.max(initial=0) + 1) + ranking.images
     places = _places(groups)
-    within_limit = places < DETECTION_LIMITS[-1]
+    within_limit = places < cap
     wanted = _in_area_ranges(objects.areas) & objects.required[:, None]  # [objects, A]
     overlaps = overlaps.where(within_limit[overlaps.detections] & (overlaps.ious >= IOU_THRESHOLDS[0]))
     contenders, matched, correct = _match(overlaps, groups, wanted, reusable=~objects.required)
@@ -56,7 +59,8 @@ def coco_table(ranking: Ranking, objects: Objects, overlaps: Overlaps, class_cou
     # running count for the few contenders.
     false_if_unmatched = _in_area_ranges(box_areas(ranking.boxes)) & within_limit[:, None]  # [detections, A]
     shape = (class_count, len(AREA_RANGES), len(IOU_THRESHOLDS))
-    table = CocoTable(np.full(shape, np.nan), np.full((*shape, len(DETECTION_LIMITS)), np.nan))
+    caps = (1, 10, cap)
+    table = CocoTable(np.full(shape, np.nan), np.full((*shape, len(caps)), np.nan), caps)
     object_counts = np.stack([np.bincount(objects.labels[w], minlength=class_count + 1)[1:] for w in wanted.T], 1)
     for index, area in zip(*np.nonzero(object_counts), strict=True):
         rows = ranking.rows_of(index + 1)
@@ -68,7 +72,7 @@ def coco_table(ranking: Ranking, objects: Objects, overlaps: Overlaps, class_cou
         count = object_counts[index, area]
         for level in range(len(IOU_THRESHOLDS)):
             table.precision[index, area, level] = Curve.through(ranks[hits[:, level], level], count).mean_at(_RECALLS)
-        for column, limit in enumerate(DETECTION_LIMITS):
+        for column, limit in enumerate(caps):
             table.recall[index, area, :, column] = hits[places[contenders[own]] < limit].sum(0) / count
     return table
 

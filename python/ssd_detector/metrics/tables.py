@@ -62,6 +62,8 @@ class Ranking:
         scores = _join([found["scores"] for found in detections], np.float64)
         if not len(boxes) == len(labels) == len(scores):
             raise ValueError(f"got {len(boxes)} boxes, {len(labels)} labels and {len(scores)} scores")
+        if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+            raise ValueError("the detections' boxes and scores must be finite")
         unknown = labels[(labels < 1) | (labels > class_count)]
         if len(unknown):
             raise ValueError(f"labels must be in 1..{class_count}, got {unknown[0]}")

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssd_detector.metrics.tables import Objects, Overlaps, Ranking
+from ssd_detector.metrics.thresholds import ScoreCurve
 
 IOU_THRESHOLD = 0.5
 
@@ -43,6 +44,13 @@ class Curve:
         return float(np.diff(self.recall, prepend=0.0) @ self.precision)
 
 
+@dataclass(frozen=True, eq=False)
+class ClassCurve(Curve):
+    """A curve with the score of the detection at each of its points."""
+
+    scores: NDArray[np.float64]
+
+
 def judge(ranking: Ranking, objects: Objects, overlaps: Overlaps, threshold: float = IOU_THRESHOLD) -> Verdicts:
     """Give each detection the object of its class that it overlaps most, whether that is free or not.
 
@@ -64,6 +72,14 @@ def judge(ranking: Ranking, objects: Objects, overlaps: Overlaps, threshold: flo
     return Verdicts(taken >= 0, neutral & (taken < 0), taken)
 
 
-def class_curve(verdicts: Verdicts, rows: slice, object_count: int) -> Curve:
+def class_curve(ranking: Ranking, verdicts: Verdicts, rows: slice, object_count: int) -> ClassCurve:
     """The curve of one class, whose detections are ``rows`` of the ranking."""
-    return Curve.through(np.flatnonzero(verdicts.correct[rows][~verdicts.neutral[rows]]) + 1, object_count)
+    correct = verdicts.correct[rows]
+    curve = Curve.through(np.flatnonzero(correct[~verdicts.neutral[rows]]) + 1, object_count)
+    return ClassCurve(curve.recall, curve.precision, ranking.scores[rows][correct])
+
+
+def score_curve(ranking: Ranking, verdicts: Verdicts, rows: slice, object_count: int) -> ScoreCurve:
+    """Precision, recall and F1 of these ``rows`` of the ranking, which may span classes."""
+    judged = ~verdicts.neutral[rows]
+    return ScoreCurve.of(ranking.scores[rows][judged], verdicts.correct[rows][judged], object_count)
