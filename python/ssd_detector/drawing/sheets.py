@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from ssd_detector.atomic import write_atomically
+from ssd_detector.data.images import DRAWN_COMMENT
 from ssd_detector.drawing.boxes import draw_detections, render_text
 from ssd_detector.drawing.fonts import legible
 
@@ -32,7 +34,7 @@ def labelled_tile(
 
 
 def contact_sheet(tiles: Iterable[Image.Image], captions: Sequence[str] = (), *, columns: int = 4) -> Image.Image:
-    """Lay out one or more pictures of any shapes in rows. Each may have a caption of one line, such as its file name."""
+    """Lay out one or more pictures of any shapes in rows. Each may have a caption, such as its file name."""
     tiles = list(tiles)
     width = max(tile.width for tile in tiles)
     rows = [tiles[start : start + columns] for start in range(0, len(tiles), columns)]
@@ -48,7 +50,12 @@ def contact_sheet(tiles: Iterable[Image.Image], captions: Sequence[str] = (), *,
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    """Write a drawing in one step, as a PNG if ``path`` ends in .png, and else as a JPEG."""
+    """Write a drawing in one step, marked so that no data set takes it in. It is a JPEG unless ``path`` says PNG."""
     content = io.BytesIO()
-    picture.save(content, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=92, subsampling=0)
+    if path.suffix.lower() == ".png":
+        notes = PngInfo()
+        notes.add_text("Comment", DRAWN_COMMENT)
+        picture.save(content, "PNG", pnginfo=notes)
+    else:
+        picture.save(content, "JPEG", quality=92, subsampling=0, comment=DRAWN_COMMENT)
     write_atomically(path, content.getvalue())
