@@ -1,15 +1,16 @@
 """Error analysis after Hoiem, Chodpathumwan and Dai (2012), on the matches that scoring makes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssd_detector.analysis.confusion import confusion
 from ssd_detector.analysis.similarity import Groups, default_groups
 from ssd_detector.data import Sample
-from ssd_detector.metrics import voc
+from ssd_detector.metrics import ScoreCurve, voc
 from ssd_detector.metrics.coco import defined_mean
 from ssd_detector.metrics.scores import tabulate
 from ssd_detector.metrics.tables import ImageDetections, Objects, Overlaps, Ranking, box_areas, find_overlaps
@@ -22,6 +23,7 @@ DEPTHS = 2 ** (np.arange(-12, 13) / 4)  # detections looked at, per object of th
 BINS = {"size": ("XS", "S", "M", "L", "XL"), "aspect_ratio": ("XT", "T", "M", "W", "XW")}
 _BIN_ENDS = (0.1, 0.3, 0.7, 0.9)  # shares of a class's objects
 WORST_COUNT = 12
+THRESHOLDS = np.arange(100) / 100  # the scores at which the report samples precision, recall and F1
 
 Report = dict[str, Any]
 
@@ -36,6 +38,7 @@ class _ClassTally:
     weak_hits: NDArray[np.int64]  # [D]
     false_kinds: NDArray[np.int64]  # [D, kinds], counting down the false positives alone
     bin_aps: dict[str, NDArray[np.float64]]  # NaN for an empty bin
+    bin_members: dict[str, list[NDArray[np.float64]]]  # the sizes or aspect ratios in each bin
 
 
 def diagnose(
@@ -43,10 +46,13 @@ def diagnose(
     detections: Sequence[ImageDetections],
     class_names: Sequence[str],
     groups: Groups | None = None,
+    *,
+    at: float | None = None,
 ) -> Report:
     """Sort detections into Cor, Loc, Sim, Oth and BG, and objects by size and shape. The result is ready for JSON.
 
     The arguments are those of :func:`~ssd_detector.metrics.score_detections`, and the groups of similar classes.
+    Precision, recall, F1 and the confusion matrix are at score ``at``, or else at the threshold of best F1.
     """
     groups = default_groups(class_names) if groups is None else groups
     ranking, objects = tabulate(samples, detections, len(class_names))
@@ -55,7 +61,7 @@ def diagnose(
     strong, weak = voc.judge(ranking, objects, own), voc.judge(ranking, objects, own, WEAK_IOU)
     kinds, causes = _classify(ranking, objects, overlaps, strong, _similarity(class_names, groups))
 
-    tallies = {}
+    tallies, by_score = {}, {}
     leading = np.zeros(len(kinds), dtype=bool)  # each class's best detections, as many as it has objects
     for label in np.unique(objects.labels[objects.required]):
         rows = ranking.rows_of(label)
@@ -64,18 +70,36 @@ def diagnose(
         tallies[class_names[label - 1]] = _tally(
             kinds[judged], weak.correct[judged], strong.taken[judged], members, objects.boxes[members]
         )
+        by_score[class_names[label - 1]] = _by_score(voc.score_curve(ranking, strong, rows, len(members)), at)
         leading[judged[: len(members)]] = True
 
+    overall = _by_score(voc.score_curve(ranking, strong, slice(None), int(objects.required.sum())), at)
     scored_groups = {group: [tallies[name] for name in names if name in tallies] for group, names in groups.items()}
     return {
         "images": len(samples),
         "similar": groups,
         "depths": DEPTHS.tolist(),
+        "thresholds": THRESHOLDS.tolist(),
         **_summary(list(tallies.values())),
+        **overall,
+        "confusion": confusion(ranking, objects, overlaps, strong, class_names, overall["point"]["threshold"]),
         "groups": {group: _summary(own) for group, own in scored_groups.items() if own},
-        "classes": {name: _summary([tally]) for name, tally in tallies.items()},
+        "classes": {name: _summary([tally]) | by_score[name] for name, tally in tallies.items()},
         "worst_false_positives": _worst_false(samples, class_names, ranking, objects, kinds, causes),
         "worst_misses": _worst_misses(samples, class_names, ranking, objects, strong, leading),
+    }
+
+
+def _by_score(curve: ScoreCurve, at: float | None) -> Report:
+    points = [curve.at(threshold) for threshold in THRESHOLDS]
+    any_kept = curve.scores.max(initial=0) > THRESHOLDS
+    return {
+        "point": asdict(curve.best() if at is None else curve.at(at)),
+        "by_score": {
+            "precision": [point.precision if kept else None for point, kept in zip(points, any_kept, strict=True)],
+            "recall": [point.recall for point in points],
+            "f1": [point.f1 for point in points],
+        },
     }
 
 
@@ -119,7 +143,8 @@ def _tally(
         curve = voc.Curve.through(np.arange(1, len(false) + 1) + false, int(chosen.sum()))
         return curve.area_ap() if chosen.any() else np.nan
 
-    measures = {"size": box_areas(boxes), "aspect_ratio": (boxes[:, 2] - boxes[:, 0]) / (boxes[:, 3] - boxes[:, 1])}
+    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    measures = {"size": np.sqrt(widths * heights), "aspect_ratio": widths / heights}
     bins = {name: _percentile_bins(values) for name, values in measures.items()}
     false_kinds = kinds[kinds != COR]
     return _ClassTally(
@@ -129,6 +154,7 @@ def _tally(
         weak_hits=np.searchsorted(np.flatnonzero(weak_hits), depths),
         false_kinds=np.stack([np.bincount(false_kinds[:depth], minlength=len(KINDS)) for depth in depths]),
         bin_aps={name: np.array([subset_ap(bins[name] == i) for i in range(len(BINS[name]))]) for name in BINS},
+        bin_members={name: [measures[name][bins[name] == i] for i in range(len(BINS[name]))] for name in BINS},
     )
 
 
@@ -165,7 +191,19 @@ def _summary(tallies: list[_ClassTally]) -> Report:
             }
             for measure, names in BINS.items()
         },
+        **{
+            f"{measure}_ranges": {
+                name: _range([tally.bin_members[measure][index] for tally in tallies])
+                for index, name in enumerate(names)
+            }
+            for measure, names in BINS.items()
+        },
     }
+
+
+def _range(parts: list[NDArray[np.float64]]) -> list[float] | None:
+    values = np.concatenate([[], *parts])
+    return [values.min().round(2).item(), values.max().round(2).item()] if len(values) else None
 
 
 def _shares(counts: NDArray[np.int64], names: Sequence[str]) -> dict[str, list[float]]:
@@ -214,5 +252,6 @@ def _worst_misses(
 
 
 def _place(samples: Sequence[Sample], class_names: Sequence[str], table: Ranking | Objects, row: int) -> Report:
-    image, name = samples[table.images[row]].image, class_names[table.labels[row] - 1]
-    return {"image": str(image), "class": name, "box": table.boxes[row].round(2).tolist()}
+    sample, name = samples[table.images[row]], class_names[table.labels[row] - 1]
+    box = table.boxes[row].round(2).tolist()
+    return {"image": str(sample.image), "width": sample.width, "height": sample.height, "class": name, "box": box}

@@ -1,7 +1,6 @@
 """Contact sheets: many small pictures in one file. Imports no torch."""
 
 import io
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ from ssd_detector.data.images import DRAWN_COMMENT
 from ssd_detector.drawing.boxes import draw_detections, render_text
 from ssd_detector.drawing.fonts import legible
 
-_WHITE = (255, 255, 255)
+WHITE = (255, 255, 255)
 _GAP = 6
 _FONT_SIZE = 13
 _LINE = 17
+_HEADER_BYTES = 128  # the mark follows the format's own header
 
 
 def labelled_tile(
@@ -33,20 +33,39 @@ def labelled_tile(
     return draw_detections(scaled, np.array(boxes.tolist()) * scale, labels, class_names, scores)
 
 
-def contact_sheet(tiles: Iterable[Image.Image], captions: Sequence[str] = (), *, columns: int = 4) -> Image.Image:
-    """Lay out one or more pictures of any shapes in rows. Each may have a caption, such as its file name."""
-    tiles = list(tiles)
-    width = max(tile.width for tile in tiles)
-    rows = [tiles[start : start + columns] for start in range(0, len(tiles), columns)]
-    heights = [max(tile.height for tile in row) + _LINE * bool(captions) + _GAP for row in rows]
-    sheet = Image.new("RGB", (len(rows[0]) * (width + _GAP) + _GAP, sum(heights) + _GAP), _WHITE)
-    for index, tile in enumerate(tiles):
-        left, top = _GAP + index % columns * (width + _GAP), _GAP + sum(heights[: index // columns])
-        sheet.paste(tile, (left, top))
-        if captions:
-            line = render_text(legible(captions[index], math.floor(width / (0.62 * _FONT_SIZE))), _WHITE, _FONT_SIZE)
-            sheet.paste(line.crop((0, 0, min(line.width, width), line.height)), (left, top + tile.height))
+def contact_sheet(
+    tiles: Iterable[Image.Image], captions: Sequence[str | Sequence[str]] = (), *, columns: int = 4
+) -> Image.Image:
+    """Lay out one or more pictures of any shapes in rows. Each may have a caption: a line, or several lines."""
+    cells = list(tiles)
+    width = max(cell.width for cell in cells)
+    if captions:
+        cells = [_with_caption(cell, caption, width) for cell, caption in zip(cells, captions, strict=True)]
+    rows = [cells[start : start + columns] for start in range(0, len(cells), columns)]
+    heights = [max(cell.height for cell in row) + _GAP for row in rows]
+    sheet = Image.new("RGB", (len(rows[0]) * (width + _GAP) + _GAP, sum(heights) + _GAP), WHITE)
+    for index, cell in enumerate(cells):
+        sheet.paste(cell, (_GAP + index % columns * (width + _GAP), _GAP + sum(heights[: index // columns])))
     return sheet
+
+
+def _with_caption(tile: Image.Image, caption: str | Sequence[str], width: int) -> Image.Image:
+    lines = [caption] if isinstance(caption, str) else caption
+    cell = Image.new("RGB", (width, tile.height + _LINE * len(lines)), WHITE)
+    cell.paste(tile)
+    for index, line in enumerate(lines):
+        shortened = (render_text(legible(line, limit), WHITE, _FONT_SIZE) for limit in range(width // 5 + 2, 1, -2))
+        if fitting := next((text for text in shortened if text.width <= width), None):
+            cell.paste(fitting, (0, tile.height + _LINE * index))
+    return cell
+
+
+def is_our_picture(path: Path) -> bool:
+    """Whether :func:`save_picture` wrote this file, so that replacing it loses nothing of the user's."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return DRAWN_COMMENT.encode() in file.read(_HEADER_BYTES)
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

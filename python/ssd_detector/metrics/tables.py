@@ -14,6 +14,7 @@ ImageDetections = Mapping[str, Any]
 
 # Pairs are formed this many at a time, which keeps crowded data in cache and its memory bounded.
 _PAIRS_PER_CHUNK = 1 << 16
+_COLUMNS = 1 << 20  # x is rounded into this many steps, to be sorted in one integer with the image and class
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +101,7 @@ def find_overlaps(ranking: Ranking, objects: Objects, floor: float, *, same_clas
     if same_class:
         stride = max(ranking.images.max(initial=0), objects.images.max(initial=0)) + 1
         detection_keys, object_keys = detection_keys + ranking.labels * stride, object_keys + objects.labels * stride
-    by_key = np.argsort(object_keys, kind="stable")
-    sorted_keys = object_keys[by_key]
-    firsts = np.searchsorted(sorted_keys, detection_keys, "left")
-    counts = np.searchsorted(sorted_keys, detection_keys, "right") - firsts
+    by_key, firsts, counts = _neighbours(ranking.boxes, detection_keys, objects.boxes, object_keys)
     cuts = np.searchsorted(np.cumsum(counts), np.arange(_PAIRS_PER_CHUNK, counts.sum(), _PAIRS_PER_CHUNK))
 
     found, truth = np.ascontiguousarray(ranking.boxes.T), np.ascontiguousarray(objects.boxes.T)
@@ -117,8 +115,28 @@ def find_overlaps(ranking: Ranking, objects: Objects, floor: float, *, same_clas
         touching = np.flatnonzero((widths > 0) & (heights > 0))
         d, o, shared = d[touching], o[touching], widths[touching] * heights[touching]
         ious = shared / np.where(objects.crowd[o], found_areas[d], found_areas[d] + true_areas[o] - shared)
-        chunks.append(Overlaps(d, o, ious).where(ious >= floor))
+        pairs = Overlaps(d, o, ious).where(ious >= floor)
+        chunks.append(pairs.where(np.lexsort((pairs.objects, pairs.detections))))
     return Overlaps(*(np.concatenate(column) for column in zip(*chunks, strict=True)))
+
+
+def _neighbours(
+    found: NDArray[np.float64], found_keys: NDArray[np.int64], truth: NDArray[np.float64], true_keys: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+    """Order the objects by key and left edge, and give the start and length of each detection's run among them.
+
+    A run holds every object of the detection's key that it can touch, and in a crowded image little else.
+    """
+
+    def places(keys: NDArray[np.int64], x: NDArray[np.float64]) -> NDArray[np.int64]:
+        return keys * _COLUMNS + x.clip(0, _COLUMNS - 1).astype(np.int64)
+
+    lefts = places(true_keys, truth[:, 0])
+    order = np.argsort(lefts, kind="stable")
+    furthest_rights = np.maximum.accumulate(places(true_keys, truth[:, 2])[order])
+    firsts = np.searchsorted(furthest_rights, places(found_keys, found[:, 0]), "left")
+    stops = np.searchsorted(lefts[order], places(found_keys, found[:, 2]), "right")
+    return order, firsts, (stops - firsts).clip(0)
 
 
 def box_areas(boxes: NDArray[np.floating]) -> NDArray[Any]:
