@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from ssd_detector.inference.prediction import predict as predict
     from ssd_detector.inference.prediction import predict_stream as predict_stream
     from ssd_detector.inference.validation import validate as validate
-    from ssd_detector.tools.analysis import analyze as analyze
-    from ssd_detector.tools.analysis import report_priors as report_priors
+    from ssd_detector.tools.analysis.mistakes import analyze as analyze
+    from ssd_detector.tools.analysis.priors import report_priors as report_priors
     from ssd_detector.tools.demo import demo as demo
     from ssd_detector.tools.export import export as export
     from ssd_detector.training.loop import train as train
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 # Imported on first use, because most of these modules import torch.
 _MODULES = {
     "Detector": "inference.detector",
-    "analyze": "tools.analysis",
+    "analyze": "tools.analysis.mistakes",
     "check": "data",
     "demo": "tools.demo",
     "export": "tools.export",
     "predict": "inference.prediction",
     "predict_stream": "inference.prediction",
-    "report_priors": "tools.analysis",
+    "report_priors": "tools.analysis.priors",
     "train": "training.loop",
     "validate": "inference.validation",
 }

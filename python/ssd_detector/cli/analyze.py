@@ -20,7 +20,7 @@ class Options(ScoringOptions):
 
 
 def run(options: Options) -> int:
-    from ssd_detector.tools.analysis import analyze
+    from ssd_detector.tools.analysis.mistakes import analyze
 
     report = analyze(**{name: value for name, value in vars(options).items() if name != "json"})
     if options.json:

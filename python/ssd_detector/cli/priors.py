@@ -45,7 +45,7 @@ class Options:
 
 
 def run(options: Options) -> int:
-    from ssd_detector.tools.analysis import report_priors
+    from ssd_detector.tools.analysis.priors import report_priors
 
     report = report_priors(**{name: value for name, value in vars(options).items() if name != "json"})
     if options.json:
