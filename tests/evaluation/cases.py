@@ -1,8 +1,5 @@
-"""Samples and detections written by hand or read from the public evaluation data."""
+"""Samples and detections written out in a test, or taken from COCO's records."""
 
-import csv
-import lzma
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -52,27 +49,3 @@ def from_coco(truth, results):
 def _corners_and_labels(records, labels):
     boxes = [(x, y, x + width, y + height) for x, y, width, height in (record["bbox"] for record in records)]
     return boxes, [labels[record["category_id"]] for record in records]
-
-
-def voc07(folder, *, plus_one=True):
-    """VOC2007 test and its 420,563 detections. ``plus_one`` reads the pixels as the devkit does."""
-    names = sorted(path.name.split(".")[0] for path in folder.glob("*.txt.xz"))
-    shift = np.array([1, 1, 0, 0]) * plus_one
-    objects, hits = defaultdict(list), defaultdict(list)
-    with open(folder / "voc2007_test_gt.csv", newline="") as file:
-        for row in csv.DictReader(file):
-            objects[row["image_id"]].append(row)
-    for label, name in enumerate(names, 1):
-        for line in lzma.decompress((folder / f"{name}.txt.xz").read_bytes()).decode().splitlines():
-            image, *numbers = line.split()
-            hits[image].append((label, *map(float, numbers)))
-    samples, detections = [], []
-    for image in sorted(objects.keys() | hits.keys()):
-        rows = [row for row in objects[image] if row["class"] in names]
-        boxes = [[float(row[key]) for key in ("xmin", "ymin", "xmax", "ymax")] - shift for row in rows]
-        difficult = [place for place, row in enumerate(rows) if row["difficult"] == "1"]
-        labels = [names.index(row["class"]) + 1 for row in rows]
-        samples.append(sample(boxes, labels, difficult=difficult, image_id=len(samples) + 1))
-        table = np.array(hits[image]).reshape(-1, 6)
-        detections.append(found(table[:, 2:] - shift, table[:, 0], table[:, 1]))
-    return samples, detections, names

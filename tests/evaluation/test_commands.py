@@ -18,6 +18,7 @@ from tests.data.writers import BOX, coco_file, coco_record, picture, voc_object,
 from tests.evaluation.cases import sample
 
 AWKWARD = "$\\猫$ [b]"  # neither mathematics nor markup
+CHARTS = ("thresholds", "confusion", "detections", "false_positives", "size_and_shape")
 
 
 def untrained(names):
@@ -111,7 +112,7 @@ def written(folder):
 def test_analyze_writes_its_report_and_pictures(weights, data, tmp_path, capsys):
     out = tmp_path / "out"
     assert main(["analyze", weights, str(data), "--out", str(out), "--similar", f"dog,{AWKWARD}"]) == 0
-    assert written(out) == {"analysis.json", "detections.png", "false_positives.png", "size_and_shape.png", "worst.jpg"}
+    assert written(out) == {"analysis.json", "worst.jpg", *(f"{name}.png" for name in CHARTS)}
     report = json.loads((out / "analysis.json").read_text())
     assert (report["objects"], list(report["similar"].values())) == (7, [["dog", AWKWARD]])
     row = ["all", "7", str(report["correct"]), *map(str, report["false_positives"].values())]
@@ -122,7 +123,7 @@ def test_analyze_writes_its_report_and_pictures(weights, data, tmp_path, capsys)
 def test_analyze_copes_with_nothing_to_show(tmp_path):
     voc_pair(tmp_path / "val", "a", voc_object(extra="<difficult>1</difficult>"))
     assert analyze(Scripted(["cat"], []), tmp_path, out=tmp_path / "out")["objects"] == 0
-    assert len(written(tmp_path / "out")) == 5
+    assert len(written(tmp_path / "out")) == 7
 
 
 def test_coverage_worked_out_on_paper():

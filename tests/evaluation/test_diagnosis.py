@@ -2,11 +2,12 @@ import json
 
 import pytest
 
+from benchmarks.scoring import voc07
 from ssd_detector.analysis.diagnosis import diagnose
 from ssd_detector.analysis.similarity import default_groups, named_groups
 from ssd_detector.errors import UserError
 from ssd_detector.metrics import score_detections
-from tests.evaluation.cases import found, sample, voc07
+from tests.evaluation.cases import found, sample
 
 NAMES = ["cat", "dog", "car"]
 CAT, DOG, CAR = 1, 2, 3
@@ -71,6 +72,7 @@ def test_ap_by_size_and_shape():
     # A bin with k of the ten objects meets k/10 of that false positive: its precision ends at k / (k + k/10).
     sizes = report["ap_by_size"]
     assert sizes == pytest.approx({"XS": 0, "S": 1 / 1.1, "M": 1 / 1.1, "L": 1 / 1.1, "XL": 1 / 1.1})
+    assert report["size_ranges"]["S"] == pytest.approx([60**0.5, 70**0.5], abs=0.005)
     assert list(report["ap_by_aspect_ratio"].values()) == list(sizes.values())[::-1]
 
 

@@ -104,5 +104,7 @@ def test_a_sheet_takes_pictures_of_any_shape(tmp_path):
 
 
 def test_sheets_and_metrics_import_neither_torch_nor_matplotlib():
-    script = "import sys, ssd_detector.drawing.sheets, ssd_detector.metrics; print({'torch', 'matplotlib'} & {*sys.modules})"
+    script = (
+        "import sys, ssd_detector.drawing.sheets, ssd_detector.metrics; print({'torch', 'matplotlib'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

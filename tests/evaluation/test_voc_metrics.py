@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.scoring import voc07
 from ssd_detector.metrics import score_detections
-from tests.evaluation.cases import found, sample, voc07
+from tests.evaluation.cases import found, sample
 
 A, B, C, NOWHERE = (0, 0, 10, 10), (20, 0, 30, 10), (40, 0, 50, 10), (200, 200, 210, 210)
 

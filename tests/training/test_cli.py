@@ -54,7 +54,9 @@ def test_help_is_plain_and_gives_real_defaults(command, capsys):
         cli.main([command, "--help"])
     text = " ".join(re.sub("[│─╭╮╰╯]", " ", capsys.readouterr().out).split(" "))
     assert not re.search(r"\bNone\b|\b(INT|FLOAT|STR)\b|\{\[|``|default:\s+\)", text)
-    entries = {found[1]: " ".join(found[2].split()) for found in re.finditer(r"(?ms)^  --([\w-]+)(.*?)(?=^  \S|\Z)", text)}
+    entries = {
+        found[1]: " ".join(found[2].split()) for found in re.finditer(r"(?ms)^  --([\w-]+)(.*?)(?=^  \S|\Z)", text)
+    }
     for field in flags(import_module(f"ssd_detector.cli.{command}").Options):
         entry = entries.get(field.name.replace("_", "-"))
         if entry is not None:  # else it is positional
@@ -75,7 +77,11 @@ def fail_with(error, command, monkeypatch):
     [
         ("predict", lambda: torch.empty(1 << 58), "out of memory; try a smaller --batch-size"),
         ("check", lambda: bytearray(1 << 60), "out of memory; close other programs"),
-        ("train", torch.OutOfMemoryError("CUDA out of memory.\nTried"), "out of GPU memory; try a smaller --batch-size"),
+        (
+            "train",
+            torch.OutOfMemoryError("CUDA out of memory.\nTried"),
+            "out of GPU memory; try a smaller --batch-size",
+        ),
         ("train", RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), "fewer --workers"),
         ("check", FileNotFoundError("no caf\udce9\x1b[2J\n"), "no caf\\xe9\\x1b[2J\\n"),
     ],

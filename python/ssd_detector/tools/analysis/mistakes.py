@@ -6,11 +6,10 @@ from typing import Any
 
 from ssd_detector.analysis.diagnosis import Report, diagnose
 from ssd_detector.analysis.similarity import default_groups, named_groups
-from ssd_detector.data import Data
+from ssd_detector.data import Data, load_split
 from ssd_detector.drawing.fonts import class_caption
 from ssd_detector.errors import UserError
-from ssd_detector.inference.detector import Weights
-from ssd_detector.inference.validation import detect_in_split, prepare_scoring
+from ssd_detector.inference.validation import Weights, as_detector, detect_in_split
 from ssd_detector.tools.analysis import error_charts
 from ssd_detector.tools.analysis.close_ups import draw_worst
 from ssd_detector.tools.analysis.report_folder import claim_folder, write_report
@@ -46,7 +45,7 @@ def analyze(
     """
     if at is not None and not 0 <= at <= 1:
         raise UserError(f"at must be a score between 0 and 1, got {at}")
-    detector, dataset = prepare_scoring(weights, data, split, **options)
+    detector, dataset = as_detector(weights, **options), load_split(data, split)
     names = dataset.class_names
     groups = named_groups(names, similar) if similar else default_groups(names, dataset.supercategories)
     folder = None if out is None else claim_folder(out, _REPORT, {"depths", "worst_misses"}, _PICTURES)

@@ -1,67 +1,30 @@
-"""The Python calls behind ``ssd analyze`` and ``ssd priors``."""
+"""The Python call behind ``ssd priors``."""
 
-import json
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from ssd_detector.analysis.diagnosis import Report, diagnose
-from ssd_detector.analysis.similarity import default_groups, named_groups
-from ssd_detector.atomic import write_atomically
-from ssd_detector.data import Sample, load_split, print_problems
-from ssd_detector.data.files import name_key, stem_key
-from ssd_detector.data.loading import DataPath
+from ssd_detector.analysis.diagnosis import Report
+from ssd_detector.data import Data, Sample, load_split, print_problems
 from ssd_detector.errors import UserError
-from ssd_detector.hardware import Precision
-from ssd_detector.inference.validation import Weights, as_detector, detect_in_split
 from ssd_detector.model.fitting import fit_priors
 from ssd_detector.model.network import SSD
 from ssd_detector.model.priors import tile_priors
 from ssd_detector.model.spec import Architecture, standard_spec
 from ssd_detector.model.weights import load_weights
 from ssd_detector.tools.analysis.coverage import input_boxes, measure_coverage
+from ssd_detector.tools.analysis.report_folder import claim_folder, write_report
 
+_REPORT, _PICTURES = "priors.json", ("coverage.png", "shapes.png", "matches.jpg")
 _LEGIBLE_BOXES = 5  # the picture drawn by default has about this many
 
 
-def analyze(
-    weights: Weights,
-    data: DataPath,
-    *,
-    split: str | None = None,
-    out: str | Path | None = None,
-    similar: Sequence[str | Sequence[str]] = (),
-    batch_size: int | None = None,
-    device: str | None = None,
-    precision: Precision = "float32",
-    **postprocessing: float,
-) -> Report:
-    """Find out what kinds of mistake a detector makes. Other arguments are as in :func:`~ssd_detector.validate`.
-
-    Args:
-        out: a folder for ``analysis.json`` and four pictures. Without it nothing is written.
-        similar: groups of classes that are easily confused, such as ``[["cat", "dog"]]``, in place of the defaults.
-    """
-    detector = as_detector(weights, device=device, precision=precision, **postprocessing)
-    dataset = load_split(data, split)
-    names = dataset.class_names
-    groups = named_groups(names, similar) if similar else default_groups(names, dataset.supercategories)
-    folder = _made(out)
-    report = diagnose(*detect_in_split(detector, dataset, batch_size), names, groups)
-    if folder is not None:
-        from ssd_detector.tools.analysis.error_pictures import draw_charts, draw_worst
-
-        _write_json(folder / "analysis.json", report)
-        draw_charts(report, folder)
-        draw_worst(report, folder / "worst.jpg")
-    return report
-
-
 def report_priors(
-    data: DataPath,
+    data: Data,
     *,
     model: Architecture | None = None,
     weights: str | Path | None = None,
@@ -74,6 +37,7 @@ def report_priors(
     priors: Literal["standard", "voc"] = "standard",
     aspect_ratios: Sequence[float] = (2.0, 3.0),
     sources: Sequence[int] | None = None,
+    **reading: Any,
 ) -> Report:
     """Measure how a model's priors cover a split's boxes, beside priors fitted as ``train(priors="fit")`` fits them.
 
@@ -86,6 +50,7 @@ def report_priors(
         threshold: the IoU at which a prior matches a box.
         compare: more thresholds to draw the matches at.
         image: the name or path of the split's image to draw the matches on.
+        reading: any of the fields of :class:`~ssd_detector.data.DataOptions`.
     """
     for value in (threshold, *compare):
         if not 0 < value <= 1:
@@ -108,7 +73,7 @@ def report_priors(
         network = load_weights(weights)
         spec = network.spec
 
-    dataset = load_split(data, split, prefer=("train",))
+    dataset = load_split(data, split, prefer=("train",), **reading)
     print_problems(dataset.problems)
     ((split, samples),) = dataset.splits.items()
     shown = _choose_image(samples, image, split)
@@ -116,7 +81,7 @@ def report_priors(
     labels = np.concatenate([sample.labels[~sample.crowd] for sample in samples])
     if not len(labels):
         raise UserError(f"{dataset.path} has no boxes in {split}")
-    folder = _made(out)
+    folder = None if out is None else claim_folder(out, _REPORT, {"grids", "priors"}, _PICTURES)
 
     corners = torch.cat(boxes).numpy()
     sizes = corners[:, 2:] - corners[:, :2]
@@ -138,8 +103,8 @@ def report_priors(
     if folder is not None:
         from ssd_detector.tools.analysis.prior_pictures import draw_coverage, draw_matches, draw_shapes
 
-        _write_json(folder / "priors.json", report)
-        draw_coverage(layouts, threshold, folder / "coverage.png")
+        write_report(folder / _REPORT, report, _PICTURES)
+        draw_coverage(layouts, dataset.class_names, threshold, folder / "coverage.png")
         draw_shapes(layouts, sizes, folder / "shapes.png")
         draw_matches(shown, tiled, spec.input_size, list(dict.fromkeys((threshold, *compare))), folder / "matches.jpg")
     return report
@@ -148,8 +113,8 @@ def report_priors(
 def _choose_image(samples: list[Sample], name: str | Path | None, split: str) -> Sample:
     if name is None:
         return min(samples, key=lambda sample: (not len(sample.labels), abs(len(sample.labels) - _LEGIBLE_BOXES)))
-    key, path = name_key(str(name)), Path(name).expanduser().resolve()
-    namesakes = [sample for sample in samples if key in (name_key(sample.image.name), stem_key(sample.image.name))]
+    key, path = _folded(Path(name).name), Path(name).expanduser().resolve()
+    namesakes = [sample for sample in samples if key in (_folded(sample.image.name), _folded(sample.image.stem))]
     chosen = [sample for sample in namesakes if sample.image.resolve() == path] if path.is_file() else namesakes
     if not chosen:
         raise UserError(f"{name} is not an image of {split}; name its split, or the split all")
@@ -158,14 +123,5 @@ def _choose_image(samples: list[Sample], name: str | Path | None, split: str) ->
     return chosen[0]
 
 
-def _made(out: str | Path | None) -> Path | None:
-    """Create the folder before the long work, in case it cannot be."""
-    if out is None:
-        return None
-    folder = Path(out).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _write_json(path: Path, report: Report) -> None:
-    write_atomically(path, json.dumps(report).encode())
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
