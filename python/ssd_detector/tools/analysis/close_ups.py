@@ -18,7 +18,7 @@ _COLUMNS = 6
 _SIDE = 250
 _FALSE, _TRUE, _GROUND = (255, 60, 60), (0, 230, 118), (225, 225, 225)
 _SECTIONS = {
-    "worst_false_positives": "Most confident false positives (red), with the labelled object that each overlaps (green)",
+    "worst_false_positives": "Most confident false positives (red), with the object that each overlaps (green)",
     "worst_misses": "Worst misses (green)",
 }
 
