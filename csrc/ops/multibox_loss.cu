@@ -241,7 +241,7 @@ void forward(const LossArgs& args, Context& context) {
 template <class Real>
 void backward(const LossBackwardArgs& args, Context& context) {
   const View& logits = args.terms.logits;
-  Backward<Real> job{args, rounded<Real>(args.terms.variances), Rows<Real>(logits)};
+  Backward<Real> job{args, rounded<Real>(args.terms.variances), Rows<Real>(logits, 8)};
   job.tile_size = doubled_to(kGradientTile / logits.size[2], kGradientThreads / kWarp, kGradientThreads);
   job.tiles = ceil_div(logits.size[1], job.tile_size);
   Gpu gpu(context);
