@@ -14,7 +14,8 @@ from ssd_detector.drawing.fonts import class_caption, font_for
 
 Colour = tuple[int, int, int]
 
-_MOST_HIDDEN = 0.2  # the share of another object's box that a caption may cover
+_MOST_HIDDEN = 0.1  # the share of an object's box that all captions together may cover
+_SHADES = ((0.55, 0.82), (0.7, 1), (0.35, 1))  # saturation and value
 
 
 def draw_detections(
@@ -66,8 +67,8 @@ def draw_outlines(picture: Image.Image, boxes: NDArray[np.floating], colours: Se
 
 
 def class_colour(label: int) -> Colour:
-    """A light colour that black text reads on. Golden-ratio steps keep any run of labels apart in hue."""
-    red, green, blue = colorsys.hsv_to_rgb((0.7 + label * 0.618034) % 1, 0.65, 1)
+    """A light colour that black text reads on. Golden-ratio steps spread the hues, and shades part close ones."""
+    red, green, blue = colorsys.hsv_to_rgb((0.7 + label * 0.618034) % 1, *_SHADES[label % len(_SHADES)])
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -88,7 +89,7 @@ def _paste_captions(
 ) -> None:
     """Put each caption at the corner of its box where it hides least."""
     obstacles = np.concatenate([boxes, np.zeros_like(boxes)])  # the boxes, then the captions as they are placed
-    allowances = np.concatenate([_MOST_HIDDEN * (boxes[:, 2:] - boxes[:, :2]).prod(1), np.zeros(len(boxes))]) + 1
+    allowances = np.concatenate([_MOST_HIDDEN * (boxes[:, 2:] - boxes[:, :2]).prod(1), np.zeros(len(boxes))])
     named = set()
     for index, ((x1, y1, x2, y2), label, caption) in enumerate(zip(boxes, labels, captions, strict=True)):
         width, height = caption.size
@@ -96,11 +97,13 @@ def _paste_captions(
         starts = np.minimum(starts, (picture.width - width, picture.height - height)).clip(0)
         places = np.hstack([starts, starts + caption.size])[:, None]
         shared = np.minimum(places[..., 2:], obstacles[:, 2:]) - np.maximum(places[..., :2], obstacles[:, :2])
-        hidden = (shared.clip(0).prod(2) / allowances).max(1).clip(1)  # 1 for every place that will do
-        best = hidden.argmin()
-        if hidden[best] == 1 or label not in named:
+        hidden = shared.clip(0).prod(2)
+        excess = (hidden - allowances).clip(0).sum(1)
+        best = excess.argmin()
+        if not excess[best] or label not in named:
             picture.paste(caption, (int(starts[best, 0]), int(starts[best, 1])))
             obstacles[len(boxes) + index] = places[best, 0]
+            allowances = (allowances - hidden[best]).clip(0)
             named.add(label)
 
 

@@ -26,7 +26,7 @@ _CLASS_ROWS = 25
 _DOTS = 5000
 _OUTLIERS = 0.01
 _PICTURE_PIXELS = 640
-_BOX, _MATCHED, _FORCED = "#00e676", "#4da3ff", "#ff2d2d"
+_BOX, _MATCHED, _FORCED = "#00e676", "#ffe14d", "#ff2d2d"
 
 
 def draw_coverage(layouts: Mapping[str, Any], class_names: Sequence[str], threshold: float, path: Path) -> None:
@@ -67,7 +67,7 @@ def draw_shapes(layouts: Mapping[str, Any], sizes: NDArray[np.floating], path: P
         if len(beyond):
             label = f"{len(beyond):,} beyond the axes"
             axes.plot(*beyond[:_DOTS].clip(low, high).T, "d", color="black", markersize=4, clip_on=False, label=label)
-        for (title, layout), marker, colour in zip(layouts.items(), "sx", (_MATCHED, _FORCED), strict=False):
+        for (title, layout), marker, colour in zip(layouts.items(), "sx", ("#1565ff", _FORCED), strict=False):
             axes.plot(
                 *np.concatenate(layout["shapes"]).T, marker, color=colour, fillstyle="none", label=f"{title} priors"
             )
@@ -103,9 +103,9 @@ def draw_matches(
                 reached = ssd_ext.box_iou(positives, boxes).gather(1, targets[:, None])[:, 0] >= threshold
                 aspect = sample.height / sample.width * input_size[1] / input_size[0]
                 axes.imshow(image, extent=(0, input_size[1], input_size[0], 0), aspect=aspect)
-                _outline(axes, positives[reached], _MATCHED, 0.7, "prior that reaches the threshold")
+                _outline(axes, positives[reached], _MATCHED, 1, "prior that reaches the threshold")
                 _outline(axes, boxes, _BOX, 2, "labelled box")
-                _outline(axes, positives[~reached], _FORCED, 1.2, "best prior of a box that none reaches")
+                _outline(axes, positives[~reached], _FORCED, 1.5, "best prior of a box that none reaches")
                 axes.set_title(f"{title} priors at IoU {threshold:g}: {len(positives)} positives", fontsize=11)
                 axes.set_axis_off()
         figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=9)
