@@ -1,4 +1,4 @@
-"""Other people's SSD300 checkpoints: torchvision's, ssd.pytorch's, and torchvision's published COCO model."""
+"""Other people's state dicts: how they are read, and the SSD300s of torchvision, ssd.pytorch and bubbliiiing."""
 
 import argparse
 import contextlib
@@ -28,9 +28,9 @@ _FIRST_CELL_PRIORS = 4
 
 @dataclass(frozen=True)
 class _Layout:
-    """What one code base calls SSD300's parameters."""
+    """One way to name SSD300's parameters."""
 
-    name: str
+    origins: tuple[str, ...]  # the code bases that use these names
     l2_scale: str
     convolutions: tuple[str, ...]  # conv1_1 to the last extra, in order
     score_heads: str
@@ -38,7 +38,7 @@ class _Layout:
 
 
 _TORCHVISION = _Layout(
-    "torchvision",
+    ("torchvision",),
     "backbone.scale_weight",
     (
         *(f"backbone.features.{index}" for index in _FIRST_CONVOLUTIONS),
@@ -49,7 +49,7 @@ _TORCHVISION = _Layout(
     "head.regression_head.module_list",
 )
 _SSD_PYTORCH = _Layout(
-    "ssd.pytorch",
+    ("ssd.pytorch", "bubbliiiing"),
     "L2Norm.weight",
     (
         *(f"vgg.{index}" for index in (*_FIRST_CONVOLUTIONS, 24, 26, 28, 31, 33)),
@@ -61,18 +61,31 @@ _SSD_PYTORCH = _Layout(
 
 
 def load_checkpoint(source: str | Path) -> SSD:
-    """Load a foreign SSD300 state dict, with its own priors and preprocessing. The string ``"coco"`` downloads one.
+    """Load a foreign SSD300 state dict, with its own priors and preprocessing.
 
     State dicts hold no class names. COCO's and VOC's are recognised by their count; others become ``class_1``,
     ``class_2`` and so on.
+
+    Args:
+        source: ``"coco"``, which is downloaded, or a file. Where two code bases share the file's keys, a prefix says
+            which one trained it, as in ``ssd.pytorch:FILE`` or ``bubbliiiing:FILE``.
     """
-    content = _download_coco() if source == "coco" else _read(Path(source))
-    layout, state = _find_state_dict(content, source)
-    described = f"{source} looks like {layout.name}'s SSD300, but"
+    origin, _, file = str(source).partition(":")
+    if origin not in _TORCHVISION.origins + _SSD_PYTORCH.origins or not file:
+        origin, file = "", str(source)
+    layout, state = _find_ssd300(_download_coco() if source == "coco" else read_state_dict(file), file)
+    described = f"{file} looks like {layout.origins[0]}'s SSD300, but"
     first_bias = f"{layout.score_heads}.0.bias"
     if first_bias not in state:
         raise UserError(f"{described} has no {first_bias}")
-    model = SSD(_describe(layout, max(2, state[first_bias].numel() // _FIRST_CELL_PRIORS)))
+    if origin and origin not in layout.origins:
+        raise UserError(f"{described} is given as {origin}'s")
+    if not origin and len(layout.origins) > 1:
+        raise UserError(
+            f"{file} may come from amdegroot/ssd.pytorch or from bubbliiiing/ssd-pytorch, which have the same keys but "
+            f"other priors and means; give it as ssd.pytorch:{file} or bubbliiiing:{file}"
+        )
+    model = SSD(_describe(origin or layout.origins[0], max(2, state[first_bias].numel() // _FIRST_CELL_PRIORS)))
 
     ours, names = model.state_dict(), _foreign_names(layout, model)
     for our_name, name in names.items():
@@ -84,11 +97,32 @@ def load_checkpoint(source: str | Path) -> SSD:
     layer_groups = tuple({name.split(".")[0] + "." for name in names.values()})
     if extra := [name for name in state if name.startswith(layer_groups) and name not in names.values()]:
         raise UserError(f"{described} also has {extra[0]}, so it is another network")
+    require_finite({name: state[name] for name in names.values()}, file)
     model.load_state_dict({our_name: state[name] for our_name, name in names.items()})
     return model
 
 
-def _download_coco() -> Any:
+def read_state_dict(file: str | Path) -> dict[str, Tensor]:
+    """The tensors in a safetensors or PyTorch file, on the CPU. No code in the file is run.
+
+    Those one level down, as in a training checkpoint's ``{"model": ...}``, are named ``model.NAME``.
+    """
+    content = _load(Path(file).expanduser())
+    found = {}
+    for name, value in content.items() if isinstance(content, Mapping) else ():
+        inner = value.items() if isinstance(value, Mapping) else ()
+        found |= {str(name): value} | {f"{name}.{key}": item for key, item in inner}
+    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+
+def require_finite(state: Mapping[str, Tensor], source: str | Path) -> None:
+    """Refuse the weights of a run that diverged. They would find nothing, without any error."""
+    for name, tensor in state.items():
+        if not tensor.isfinite().all():
+            raise UserError(f"{source} is damaged, or its training diverged: {name} holds NaN or infinity")
+
+
+def _download_coco() -> dict[str, Tensor]:
     weights = _coco_weights()
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # torch.hub announces downloads among our results
@@ -109,7 +143,11 @@ def _coco_weights() -> Any:
     return SSD300_VGG16_Weights.COCO_V1
 
 
-def _read(path: Path) -> Any:
+def _load(path: Path) -> Any:
+    if path.is_dir():
+        raise UserError(f"{path} is not a weights file; name a file in it, such as {path / 'best.safetensors'}")
+    if not path.is_file():
+        raise UserError(f"{path}: no such weights file")
     with path.open("rb") as file:
         start = file.read(10)
     is_safetensors = start[7:] == b'\0{"'
@@ -122,6 +160,8 @@ def _read(path: Path) -> Any:
         with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
     except Exception as error:  # Damage shows as nearly any exception.
         if "TorchScript" in str(error):
             raise UserError(f"{path} is a TorchScript archive; save model.state_dict() instead") from error
@@ -132,34 +172,33 @@ def _read(path: Path) -> Any:
         raise UserError(f"{path} is truncated or damaged, or is not a checkpoint") from error
 
 
-def _find_state_dict(content: Any, source: str | Path) -> tuple[_Layout, dict[str, Tensor]]:
-    """Look at the top and one level down, as in ``{"model": ...}``, and drop any prefix such as ``module.``."""
-    first_name = None
-    for mapping in [content, *content.values()] if isinstance(content, Mapping) else []:
-        items = mapping.items() if isinstance(mapping, Mapping) else ()
-        tensors = {str(name): value for name, value in items if isinstance(value, Tensor)}
-        for name in tensors:
-            first_name = first_name or name
-            for layout in (_TORCHVISION, _SSD_PYTORCH):
-                if name.endswith(layout.l2_scale):
-                    prefix = name.removesuffix(layout.l2_scale)
-                    return layout, {key[len(prefix) :]: tensors[key] for key in tensors if key.startswith(prefix)}
-    found = f"its tensors begin with {first_name!r}" if first_name else "it holds no state dict"
-    raise UserError(f"{source} is not a torchvision or ssd.pytorch SSD300 checkpoint: {found}")
+def _find_ssd300(state: dict[str, Tensor], file: str) -> tuple[_Layout, dict[str, Tensor]]:
+    """The first SSD300 among the tensors, without any prefix such as ``module.``."""
+    for name in state:
+        for layout in (_TORCHVISION, _SSD_PYTORCH):
+            if name.endswith(layout.l2_scale):
+                prefix = name.removesuffix(layout.l2_scale)
+                return layout, {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    found = f"its tensors begin with {next(iter(state))!r}" if state else "it holds no state dict"
+    raise UserError(f"{file} is not a torchvision, ssd.pytorch or bubbliiiing SSD300 checkpoint: {found}")
 
 
-def _describe(layout: _Layout, columns: int) -> ModelSpec:
+def _describe(origin: str, columns: int) -> ModelSpec:
     names = [f"class_{label}" for label in range(1, columns)]
-    if layout is _TORCHVISION:
+    is_voc = columns == len(VOC_CLASSES) + 1
+    if origin == "torchvision":
         spec = standard_spec("ssd300", _coco_weights().meta["categories"][1:] if columns == 91 else names)
         priors = replace(spec.priors, clip="size")
-        mean = (0.48235 * 255, 0.45882 * 255, 0.40784 * 255)
-    else:
-        is_voc = columns == len(VOC_CLASSES) + 1  # ssd.pytorch itself chooses its priors by this count
+        mean, antialias = (0.48235 * 255, 0.45882 * 255, 0.40784 * 255), False
+    elif origin == "ssd.pytorch":  # It chooses its priors by the number of classes.
         spec = standard_spec("ssd300", VOC_CLASSES if is_voc else names, prior_sizes="voc" if is_voc else "standard")
         priors = replace(spec.priors, clip="centre_and_size")
-        mean = (123, 117, 104)
-    return replace(spec, priors=priors, preprocessing=Preprocessing(mean, (1, 1, 1), antialias=False))
+        mean, antialias = (123, 117, 104), False
+    else:  # bubbliiiing subtracts Caffe's BGR mean from RGB pixels, and resizes with Pillow.
+        spec = standard_spec("ssd300", VOC_CLASSES if is_voc else names, prior_sizes="voc")
+        priors = replace(spec.priors, steps=None, clip="corners")
+        mean, antialias = (104, 117, 123), True
+    return replace(spec, priors=priors, preprocessing=Preprocessing(mean, (1, 1, 1), antialias))
 
 
 def _foreign_names(layout: _Layout, model: SSD) -> dict[str, str]:
