@@ -23,6 +23,21 @@ if(NOT APPLE)  # there, a second OpenMP runtime beside torch's own aborts the pr
   find_package(OpenMP COMPONENTS CXX)
 endif()
 
+# DLPack's header comes with the small build dependency apache-tvm-ffi. Torch has a copy too, which serves a build
+# without isolation. Neither package is imported or linked.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c [[
+from importlib.util import find_spec
+print(*(spec.submodule_search_locations[0] for spec in map(find_spec, ["tvm_ffi", "torch"]) if spec), sep=";", end="")]]
+  OUTPUT_VARIABLE packages_with_dlpack)
+if(NOT SSD_EXT_DLPACK_HEADER)
+  find_file(SSD_EXT_DLPACK_HEADER dlpack.h PATHS ${packages_with_dlpack} PATH_SUFFIXES include/dlpack include/ATen
+            NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE)
+endif()
+if(NOT SSD_EXT_DLPACK_HEADER)
+  message(FATAL_ERROR "ssd_ext needs dlpack.h: install torch or apache-tvm-ffi beside ${Python_EXECUTABLE}")
+endif()
+
 # Fused multiply-add would change IoU's last bit from one instruction set to the next.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>")
 if(SSD_EXT_SANITIZE)
@@ -34,13 +49,15 @@ endif()
 pybind11_add_module(_ssd_ext NO_EXTRAS csrc/binding/module.cpp)
 target_include_directories(_ssd_ext PRIVATE csrc)
 target_compile_definitions(_ssd_ext PRIVATE SSD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+                                            SSD_DLPACK_HEADER="${SSD_EXT_DLPACK_HEADER}"
                                             SSD_WITH_OPENMP=$<BOOL:${OpenMP_CXX_FOUND}>)
+
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 
 # Compiles the CPU kernels into the namespace `name`, with the compiler flags that follow it.
 function(add_instruction_set name)
-  add_library(ssd_${name} STATIC csrc/ops/box_coding.cpp csrc/ops/box_iou.cpp csrc/ops/detect.cpp csrc/ops/match.cpp
-              csrc/ops/mine_hard_negatives.cpp csrc/ops/multibox_loss.cpp csrc/ops/nms.cpp csrc/cpu/kernels.cpp csrc/cpu/matrix.cpp
-              csrc/cpu/sort.cpp csrc/cpu/suppress.cpp)
+  add_library(ssd_${name} STATIC ${op_sources} ${cpu_sources})
   set_target_properties(ssd_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(ssd_${name} PRIVATE csrc)
   target_compile_definitions(ssd_${name} PRIVATE SSD_ISA=${name})

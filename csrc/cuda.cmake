@@ -54,8 +54,8 @@ endif()
 set(CMAKE_CUDA_COMPILER "${nvcc}")
 enable_language(CUDA)
 
-add_library(ssd_cuda STATIC csrc/ops/detect.cu csrc/ops/multibox_loss.cu csrc/ops/match.cu csrc/ops/nms.cu csrc/ops/box_coding.cu
-            csrc/ops/box_iou.cu csrc/ops/mine_hard_negatives.cu csrc/cuda/kernels.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/ops/*.cu csrc/cuda/*.cu)
+add_library(ssd_cuda STATIC ${cuda_sources})
 target_include_directories(ssd_cuda PRIVATE csrc)
 set_target_properties(ssd_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 

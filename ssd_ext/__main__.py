@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import ssd_ext
-from ssd_ext.dispatch import kernels, lacks_kernels
+from ssd_ext.dispatch import has_kernels, kernels
 
 _Check = Callable[[ModuleType], Any]
 
@@ -21,7 +21,7 @@ def main() -> int:
     print(f"CUDA kernels: {kernels.cuda or 'not built'}")
     failures = 0
     for device in _devices():
-        runs_twins = lacks_kernels(probe=torch.empty(0, device=device))
+        runs_twins = not has_kernels(torch.empty(0, device=device))
         print(f"\n{device}: {'no kernels, so the twins run' if runs_twins else 'kernels'}")
         for (name, check), twin_check in zip(_checks(device).items(), _checks("cpu").values(), strict=True):
             try:

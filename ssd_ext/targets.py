@@ -55,6 +55,11 @@ def join_labels(labels: Tensor | Sequence[Tensor], counts: list[int] | None, box
     return _concatenate("labels", parts) if parts else boxes.new_empty(0, dtype=torch.int64)
 
 
+def split_images(joined: Tensor, counts: Sequence[int] | None) -> Tensor | Sequence[Tensor]:
+    """Undo :func:`join_boxes` or :func:`join_labels`, for a twin."""
+    return joined if counts is None else joined.split_with_sizes(counts)
+
+
 def batch_size(boxes: Tensor, counts: Sequence[int] | None) -> int:
     """Check what :func:`join_boxes` gave, and give the number of images."""
     if counts is not None:

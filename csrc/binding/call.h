@@ -1,13 +1,18 @@
-// One call from Python: reads its tensors, finds their device's kernels, and runs one without the GIL.
+// One call from Python: reads its arguments, finds their device's kernels, and runs one without the GIL.
 #pragma once
 
 #include <pthread.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+#include <forward_list>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "binding/instruction_sets.h"
 #include "binding/tensor_exchange.h"
+#include "core/arguments.h"
 
 namespace ssd {
 
@@ -17,9 +22,16 @@ namespace py = pybind11;
 struct Runtime {
   py::module_ torch = py::module_::import("torch");
   py::object tensor_class = torch.attr("Tensor"), get_num_threads = torch.attr("get_num_threads");
-  const dlpack::Exchange& exchange = dlpack::find_exchange(tensor_class);
+  const DLPackExchangeAPI& exchange = dlpack::find_exchange(tensor_class);
   InstructionSet instruction_set = chosen_instruction_set();
   bool forked = false;
+  std::unordered_map<const char*, PyObject*> names;
+
+  PyObject* interned(const char* literal) {
+    PyObject*& name = names[literal];
+    if (!name && !(name = PyUnicode_InternFromString(literal))) throw py::error_already_set();
+    return name;
+  }
 
   static inline Runtime* instance = nullptr;
 
@@ -31,37 +43,53 @@ struct Runtime {
   }
 };
 
-class Call final : public Context {
+class Call final : public Arguments, public Context {
  public:
-  View view(py::handle tensor) {
-    dlpack::Tensor described;
-    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(runtime_.tensor_class.ptr()))) {
-      throw py::type_error("expected a tensor");
-    }
-    if (runtime_.exchange.describe(tensor.ptr(), &described) != 0) throw py::error_already_set();
-    if (!first_) {
-      first_ = tensor, device_type_ = described.device_type, device = described.device_index;
-    } else if (described.device_type != device_type_ ||
-               (device_type_ != dlpack::kCpu && described.device_index != device)) {
-      throw py::value_error(py::str("tensors are on {} and {}").format(first_.attr("device"), tensor.attr("device")));
-    }
-    return dlpack::view_of(described);
+  Call(py::handle arguments, py::handle keywords) : arguments_(arguments), keywords_(keywords) {}
+
+  bool has(const char* name) override { return !find(name).is_none(); }
+  double number(const char* name) override { return find(name).cast<double>(); }
+  int64_t integer(const char* name) override { return find(name).cast<int64_t>(); }
+  bool flag(const char* name) override { return find(name).cast<bool>(); }
+
+  std::array<double, 2> pair(const char* name) override {
+    const py::sequence values = find(name);
+    return {values[0].cast<double>(), values[1].cast<double>()};
   }
 
-  View view_or_null(py::handle tensor) { return tensor.is_none() ? View{} : view(tensor); }
+  int choice(const char* name, std::initializer_list<const char*> words) override {
+    const py::object value = find(name);
+    const auto place = std::find(words.begin(), words.end(), value.cast<std::string_view>());
+    if (place == words.end()) throw py::value_error(py::str("{} cannot be {!r}").format(name, value));
+    return place - words.begin();
+  }
 
-  // `counts` is None for padded boxes, else each image's number of rows.
-  Targets targets(py::handle boxes, py::handle counts) {
-    const View rows = view(boxes);
-    if (counts.is_none()) return {rows, nullptr};
-    starts_.assign(1, 0);
-    for (py::handle count : counts) {
+  View tensor(const char* name) override {
+    const py::object value = find(name);
+    return value.is_none() ? View{} : view(value);
+  }
+
+  View indices(const char* name) override {
+    const py::object value = find(name);
+    if (value.is_none()) return {};
+    const DLTensor given = describe(value);
+    if (dlpack::is_contiguous_int64(given)) return dlpack::view_of(given);
+    return view(temporaries_.emplace_back(value.attr("long")().attr("contiguous")()));
+  }
+
+  Targets targets(const char* boxes, const char* counts) override {
+    const View rows = tensor(boxes);
+    if (!has(counts)) return {rows, nullptr};
+    std::vector<int64_t>& starts = starts_.emplace_front(1, 0);
+    for (py::handle count : find(counts)) {
       const auto size = count.cast<int64_t>();
-      if (size < 0 || size > rows.size[1] - starts_.back()) throw py::value_error("counts do not fit the boxes");
-      starts_.push_back(starts_.back() + size);
+      if (size < 0 || size > rows.size[1] - starts.back()) throw py::value_error("counts do not fit the boxes");
+      starts.push_back(starts.back() + size);
     }
-    return {rows, starts_.data()};
+    return {rows, starts.data()};
   }
+
+  View view(py::handle tensor) { return dlpack::view_of(describe(tensor)); }
 
   template <class Result, class Args>
   Result run(Result (*Kernels::*kernel)(const Args&, Context&), const Args& args) {
@@ -70,7 +98,7 @@ class Call final : public Context {
     return (kernels.*kernel)(args, *this);
   }
 
-  bool is_on_cpu() const { return device_type_ == dlpack::kCpu; }
+  bool is_on_cpu() const { return device_type_ == kDLCPU; }
 
   py::object new_empty(int64_t count, const char* dtype) const {
     return first_.attr("new_empty")(count, py::arg("dtype") = runtime_.torch.attr(dtype));
@@ -78,20 +106,40 @@ class Call final : public Context {
 
   void* scratch(size_t bytes) override {
     py::gil_scoped_acquire locked;
-    py::object memory = new_empty(bytes, "uint8");
-    scratch_.push_back(memory);
+    const py::object& memory = temporaries_.emplace_back(new_empty(bytes, "uint8"));
     return PyLong_AsVoidPtr(memory.attr("data_ptr")().ptr());
   }
 
  private:
+  py::object find(const char* name) const {
+    PyObject* key = Runtime::instance->interned(name);
+    if (PyObject* value = PyDict_GetItem(keywords_.ptr(), key)) return py::reinterpret_borrow<py::object>(value);
+    return py::getattr(arguments_, key);
+  }
+
+  DLTensor describe(py::handle tensor) {
+    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(runtime_.tensor_class.ptr()))) {
+      throw py::type_error("expected a tensor");
+    }
+    DLTensor described;
+    if (runtime_.exchange.dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) throw py::error_already_set();
+    const auto [type, index] = described.device;
+    if (!first_) {
+      first_ = tensor, device_type_ = type, device = index;
+    } else if (type != device_type_ || (type != kDLCPU && index != device)) {
+      throw py::value_error(py::str("tensors are on {} and {}").format(first_.attr("device"), tensor.attr("device")));
+    }
+    return described;
+  }
+
   const Kernels& prepare_device() {
     if (is_on_cpu()) {
       threads = runtime_.forked ? 1 : runtime_.get_num_threads().cast<int>();
       return *runtime_.instruction_set.kernels;
     }
 #ifdef SSD_WITH_CUDA
-    if (device_type_ == dlpack::kCuda) {
-      if (runtime_.exchange.current_stream(device_type_, device, &stream) != 0) throw py::error_already_set();
+    if (device_type_ == kDLCUDA) {
+      if (runtime_.exchange.current_work_stream(device_type_, device, &stream) != 0) throw py::error_already_set();
       return cuda::kernels;
     }
 #endif
@@ -99,10 +147,10 @@ class Call final : public Context {
   }
 
   const Runtime& runtime_ = *Runtime::instance;
-  py::handle first_;
-  int32_t device_type_ = 0;
-  std::vector<int64_t> starts_;
-  std::vector<py::object> scratch_;
+  py::handle arguments_, keywords_, first_;
+  DLDeviceType device_type_ = kDLCPU;
+  std::forward_list<std::vector<int64_t>> starts_;
+  std::vector<py::object> temporaries_;
 };
 
 }  // namespace ssd

@@ -11,61 +11,41 @@
 
 #include "core/view.h"
 
-namespace ssd {
+// CMakeLists.txt finds DLPack's header.
+#include SSD_DLPACK_HEADER
 
-// The parts of DLPack's major version 1 that are used here.
-namespace dlpack {
+namespace ssd::dlpack {
 
-constexpr int32_t kCpu = 1, kCuda = 2;
-enum TypeCode : uint8_t { kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6 };
-
-struct Tensor {
-  void* data;
-  int32_t device_type, device_index, ndim;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-struct OwnedTensor {
-  uint32_t major, minor;
-  void* context;
-  void (*release)(OwnedTensor*);
-  uint64_t flags;
-  Tensor tensor;
-};
-
-struct Exchange {
-  uint32_t major, minor;
-  const Exchange* older;
-  void* unused[2];
-  int (*adopt)(OwnedTensor* tensor, void** object);
-  int (*describe)(void* object, Tensor* out);
-  int (*current_stream)(int32_t device_type, int32_t device_index, void** out);
-};
-
-inline const Exchange& find_exchange(pybind11::handle tensor_class) {
+inline const DLPackExchangeAPI& find_exchange(pybind11::handle tensor_class) {
   const auto capsule = tensor_class.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>();
-  for (auto* table = capsule.get_pointer<const Exchange>(); table; table = table->older) {
-    if (table->major == 1 && table->describe) return *table;
+  for (auto* header = capsule.get_pointer<const DLPackExchangeAPIHeader>(); header; header = header->prev_api) {
+    const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
+    if (header->version.major == DLPACK_MAJOR_VERSION && table->dltensor_from_py_object_no_sync) return *table;
   }
-  throw std::runtime_error("ssd_ext needs a torch that speaks DLPack 1.x");
+  throw std::runtime_error("ssd_ext needs a torch that speaks DLPack " + std::to_string(DLPACK_MAJOR_VERSION));
 }
 
-inline Dtype dtype_of(const Tensor& tensor) {
-  const int code = tensor.type_code, bits = tensor.type_bits;
-  if (code == kFloat && bits == 32) return Dtype::float32;
-  if (code == kInt && bits == 64) return Dtype::int64;
-  if (code == kFloat && bits == 64) return Dtype::float64;
-  if (code == kFloat && bits == 16) return Dtype::float16;
-  if (code == kBfloat && bits == 16) return Dtype::bfloat16;
-  if (code == kInt && bits == 32) return Dtype::int32;
-  if (code == kBool) return Dtype::boolean;
+inline bool is_contiguous_int64(const DLTensor& tensor) {
+  int64_t step = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0; step *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] > 1 && tensor.strides[axis] != step) return false;
+  }
+  return tensor.dtype.code == kDLInt && tensor.dtype.bits == 64;
+}
+
+inline Dtype dtype_of(const DLTensor& tensor) {
+  const int code = tensor.dtype.code, bits = tensor.dtype.bits;
+  if (code == kDLFloat && bits == 32) return Dtype::float32;
+  if (code == kDLInt && bits == 64) return Dtype::int64;
+  if (code == kDLFloat && bits == 64) return Dtype::float64;
+  if (code == kDLFloat && bits == 16) return Dtype::float16;
+  if (code == kDLBfloat && bits == 16) return Dtype::bfloat16;
+  if (code == kDLInt && bits == 32) return Dtype::int32;
+  if (code == kDLBool) return Dtype::boolean;
   throw std::invalid_argument("unsupported tensor type: DLPack code " + std::to_string(code));
 }
 
-inline View view_of(const Tensor& tensor) {
+inline View view_of(const DLTensor& tensor) {
   if (tensor.ndim > 3) throw std::invalid_argument("too many dimensions: " + std::to_string(tensor.ndim));
   View view{static_cast<char*>(tensor.data) + tensor.byte_offset, dtype_of(tensor), {1, 1, 1}, {0, 0, 0}};
   for (int axis = 0; axis < tensor.ndim; ++axis) {
@@ -87,19 +67,20 @@ class IndexVector {
 
   View view() const { return {block_.get() + 1, Dtype::int64, {1, 1, capacity_}, {0, 0, 1}}; }
 
-  pybind11::object into_tensor(const Exchange& exchange, int64_t length) {
+  pybind11::object into_tensor(const DLPackExchangeAPI& exchange, int64_t length) {
     Block* block = block_.release();
     block->length = length, block->stride = 1;
-    const Tensor tensor = {block + 1, kCpu, 0, 1, kInt, 64, 1, &block->length, &block->stride, 0};
-    block->owned = {1, 0, nullptr, [](OwnedTensor* owned) { std::free(owned); }, 0, tensor};
+    const DLTensor tensor = {block + 1, {kDLCPU, 0}, 1, {kDLInt, 64, 1}, &block->length, &block->stride, 0};
+    block->owned = {
+        {DLPACK_MAJOR_VERSION, 0}, nullptr, [](DLManagedTensorVersioned* owned) { std::free(owned); }, 0, tensor};
     void* object;
-    if (exchange.adopt(&block->owned, &object) != 0) throw pybind11::error_already_set();
+    if (exchange.managed_tensor_to_py_object_no_sync(&block->owned, &object) != 0) throw pybind11::error_already_set();
     return pybind11::reinterpret_steal<pybind11::object>(static_cast<PyObject*>(object));
   }
 
  private:
   struct alignas(16) Block {  // the indices follow
-    OwnedTensor owned;
+    DLManagedTensorVersioned owned;
     int64_t length, stride;
   };
 
@@ -107,5 +88,4 @@ class IndexVector {
   std::unique_ptr<Block, void (*)(void*)> block_;
 };
 
-}  // namespace dlpack
-}  // namespace ssd
+}  // namespace ssd::dlpack

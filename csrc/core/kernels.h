@@ -4,26 +4,20 @@
 // and any strides unless their comment says otherwise. Outputs arrive uninitialised.
 #pragma once
 
+#include <utility>
+
 #include "core/context.h"
-#include "ops/box_coding.h"
-#include "ops/box_iou.h"
-#include "ops/detect.h"
-#include "ops/match.h"
-#include "ops/mine_hard_negatives.h"
-#include "ops/multibox_loss.h"
-#include "ops/nms.h"
+#include "ops/list.h"
+
+#define SSD_ARGS_OF(name) decltype(read_##name(std::declval<Arguments&>()))
+#define SSD_DECLARE_KERNEL(name, kernel, Result) Result kernel(const SSD_ARGS_OF(name) &, Context&);
+#define SSD_KERNEL_FIELD(name, kernel, Result) Result (*name)(const SSD_ARGS_OF(name) &, Context&);
+#define SSD_KERNEL_ENTRY(name, kernel, Result) kernel,
 
 namespace ssd {
 
 struct Kernels {
-  void (*box_iou)(const BoxIouArgs&, Context&);
-  void (*match)(const MatchArgs&, Context&);
-  void (*box_coding)(const BoxCodingArgs&, Context&);
-  void (*mine_hard_negatives)(const MineArgs&, Context&);
-  void (*multibox_loss)(const LossArgs&, Context&);
-  void (*multibox_loss_backward)(const LossBackwardArgs&, Context&);
-  int64_t (*nms)(const NmsArgs&, Context&);
-  void (*detect)(const DetectArgs&, Context&);
+  SSD_OPS(SSD_KERNEL_FIELD)
 };
 
 namespace baseline {

@@ -2,7 +2,6 @@
 
 namespace ssd::cuda {
 
-const Kernels kernels = {box_iou, match, box_coding, mine_hard_negatives, multibox_loss, multibox_loss_backward,
-                         nms,     detect};
+const Kernels kernels = {SSD_OPS(SSD_KERNEL_ENTRY)};
 
 }  // namespace ssd::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/arguments.h"
 #include "core/box.h"
 #include "core/view.h"
 
@@ -15,5 +16,24 @@ struct BoxCodingArgs {
   Variances<double> variances;
   View out;  // [B, P, 4] contiguous: forward in the type to compute in, backward in the input's type
 };
+
+inline Variances<double> read_variances(Arguments& in) {
+  const auto [centre, size] = in.pair("variances");
+  return {centre, size};
+}
+
+inline BoxCodingArgs read_coding(Arguments& in, Coding coding, const char* input, const char* upstream) {
+  return {coding, in.tensor(input), in.tensor("priors"), in.tensor(upstream), read_variances(in), in.tensor("out")};
+}
+
+// The forward codings have no upstream gradient, so their input stands in for it.
+inline BoxCodingArgs read_encode(Arguments& in) { return read_coding(in, Coding::encode, "boxes", "boxes"); }
+inline BoxCodingArgs read_decode(Arguments& in) { return read_coding(in, Coding::decode, "offsets", "offsets"); }
+inline BoxCodingArgs read_encode_backward(Arguments& in) {
+  return read_coding(in, Coding::encode_backward, "boxes", "upstream_out");
+}
+inline BoxCodingArgs read_decode_backward(Arguments& in) {
+  return read_coding(in, Coding::decode_backward, "offsets", "upstream_out");
+}
 
 }  // namespace ssd

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/arguments.h"
 #include "core/view.h"
 
 namespace ssd {
@@ -9,5 +10,7 @@ struct BoxIouArgs {
   View b;    // [M, 4]
   View out;  // [N, M] contiguous, in the type to compute in
 };
+
+inline BoxIouArgs read_box_iou(Arguments& in) { return {in.tensor("a"), in.tensor("b"), in.tensor("out")}; }
 
 }  // namespace ssd

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <algorithm>
+
+#include "core/arguments.h"
 #include "core/box.h"
 #include "core/view.h"
+#include "ops/box_coding.h"
 
 namespace ssd {
 
@@ -39,5 +43,33 @@ struct DetectArgs {
   Selection selection;
   Detections out;
 };
+
+// What multiclass_nms and detect share.
+inline DetectArgs read_detection(Arguments& in, const char* scores, const char* boxes) {
+  DetectArgs args{};
+  args.scores = in.tensor(scores);
+  args.boxes = in.tensor(boxes);
+  const int64_t priors = args.scores.size[1];
+  args.selection.score_threshold = in.number("score_threshold");
+  args.selection.top_k = in.has("top_k") ? std::min(in.integer("top_k"), priors) : priors;
+  args.selection.iou_threshold = in.number("iou_threshold");
+  args.selection.class_agnostic = in.flag("class_agnostic");
+  args.selection.best_class_only = in.flag("best_class_only");
+  args.out = {in.tensor("out_boxes"), in.tensor("out_scores"), in.tensor("labels"), in.tensor("indices"),
+              in.tensor("counts")};
+  return args;
+}
+
+inline DetectArgs read_multiclass_nms(Arguments& in) { return read_detection(in, "scores", "boxes"); }
+
+inline DetectArgs read_detect(Arguments& in) {
+  DetectArgs args = read_detection(in, "logits", "offsets");
+  args.activation = Activation{in.choice("activation", {"none", "softmax", "sigmoid"})};
+  args.priors = in.tensor("priors");
+  args.variances = read_variances(in);
+  args.clipping = in.has("height") ? Clipping{true, {}, in.number("height"), in.number("width")}
+                                   : Clipping{in.has("image_size"), in.tensor("image_size"), 0, 0};
+  return args;
+}
 
 }  // namespace ssd

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/arguments.h"
 #include "core/targets.h"
 
 namespace ssd {
@@ -17,5 +18,16 @@ struct MatchArgs {
   Force force;
   View out;  // [B, P] int64, contiguous
 };
+
+inline MatchArgs read_match(Arguments& in) {
+  MatchArgs args{};
+  args.priors = in.tensor("priors");
+  args.targets = in.targets("boxes", "counts");
+  args.threshold = in.number("threshold");
+  args.ignore_threshold = in.has("ignore_threshold") ? in.number("ignore_threshold") : args.threshold;
+  args.force = Force{in.choice("force", {"bipartite", "argmax", "ties", "none"})};
+  args.out = in.tensor("out");
+  return args;
+}
 
 }  // namespace ssd

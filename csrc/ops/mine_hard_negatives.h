@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/arguments.h"
 #include "core/view.h"
 
 namespace ssd {
@@ -24,5 +25,11 @@ struct MineArgs {
   Quota quota;
   View out;  // [B, P] bool, contiguous
 };
+
+inline Quota read_quota(Arguments& in) { return {in.number("ratio"), in.integer("min_negatives")}; }
+
+inline MineArgs read_mine_hard_negatives(Arguments& in) {
+  return {in.tensor("loss"), in.indices("matches"), read_quota(in), in.tensor("out")};
+}
 
 }  // namespace ssd

@@ -1,7 +1,9 @@
 #pragma once
 
+#include "core/arguments.h"
 #include "core/box.h"
 #include "core/targets.h"
+#include "ops/box_coding.h"
 #include "ops/mine_hard_negatives.h"
 
 namespace ssd {
@@ -46,6 +48,29 @@ SSD_SHARED T smooth_l1(T error) {
 template <class T>
 SSD_SHARED T smooth_l1_slope(T error) {
   return Math<T>::min(1, Math<T>::max(-1, error));
+}
+
+inline LossTerms read_loss_terms(Arguments& in) {
+  LossTerms terms{};
+  terms.logits = in.tensor("logits");
+  terms.offsets = in.tensor("offsets");
+  terms.priors = in.tensor("priors");
+  terms.targets = in.targets("boxes", "counts");
+  terms.matches = in.indices(in.has("matches") ? "matches" : "default_matches");
+  terms.variances = read_variances(in);
+  terms.columns = in.tensor("columns");
+  terms.scales = in.tensor("scales");
+  return terms;
+}
+
+inline LossArgs read_multibox_loss(Arguments& in) {
+  return {read_loss_terms(in), in.indices("labels"), read_quota(in), in.tensor("classification"),
+          in.tensor("localization")};
+}
+
+inline LossBackwardArgs read_multibox_loss_backward(Arguments& in) {
+  return {read_loss_terms(in), in.tensor("upstream_classification"), in.tensor("upstream_localization"),
+          in.tensor("logits_gradient"), in.tensor("offsets_gradient")};
 }
 
 }  // namespace ssd

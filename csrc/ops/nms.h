@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/arguments.h"
 #include "core/view.h"
 
 namespace ssd {
@@ -12,5 +13,15 @@ struct NmsArgs {
   double iou_threshold;
   View out;  // [N] int64, contiguous
 };
+
+inline NmsArgs read_nms(Arguments& in) {
+  return {in.tensor("boxes"), in.tensor("scores"), {}, in.number("iou_threshold"), {}};
+}
+
+inline NmsArgs read_batched_nms(Arguments& in) {
+  NmsArgs args = read_nms(in);
+  args.groups = in.tensor("idxs");
+  return args;
+}
 
 }  // namespace ssd

@@ -1,16 +1,12 @@
 """``encode`` and ``decode``."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ssd_ext import reference
 from ssd_ext.checks import MAX_BOXES, check_variances, floating_shape, limit_error, result_type, shape_error
-from ssd_ext.dispatch import define, define_gradient, is_direct, kernels, lacks_kernels
-
-_CODINGS = ("encode", "decode", "encode_backward", "decode_backward")  # in the order of `Coding` in box_coding.h
+from ssd_ext.dispatch import Arguments, Backward, define, kernels
 
 
 def encode(boxes: Tensor, priors: Tensor, variances: Sequence[float] = (0.1, 0.2)) -> Tensor:
@@ -41,74 +37,51 @@ def decode(offsets: Tensor, priors: Tensor, variances: Sequence[float] = (0.1, 0
     return _decode(offsets, priors, variances)
 
 
-def _define_coding(
-    name: str, rows_name: str, twin: Callable[..., Tensor]
-) -> Callable[[Tensor, Tensor, Sequence[float]], Tensor]:
-    """Register one direction with its backward op, and give the function that calls it."""
-    forward_coding, backward_coding = _CODINGS.index(name), _CODINGS.index(f"{name}_backward")
+def _define_coding(name: str, rows_name: str) -> Callable[..., Tensor]:
+    """Define one direction. Its rows, which are boxes or offsets, are the first argument of both passes."""
 
-    def check(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> torch.Size:
-        shape, priors_shape = floating_shape(rows_name, rows), floating_shape("priors", priors)
+    def check(args: Arguments) -> None:
+        shape, priors_shape = floating_shape(rows_name, args[0]), floating_shape("priors", args.priors)
         if len(shape) < 2 or shape[-1] != 4:
             raise shape_error(rows_name, "[..., P, 4]", shape)
         if priors_shape != ((shape[-2], 4) if len(priors_shape) == 2 else shape):
             raise shape_error("priors", f"{[shape[-2], 4]}, or that of {rows_name}, {list(shape)}", priors_shape)
         if shape[-2] > MAX_BOXES:
             raise limit_error("priors", shape[-2], MAX_BOXES)
-        check_variances(variances)
-        return shape
+        check_variances(args.variances)
 
-    def allocate(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        return rows.new_empty(*check(rows, priors, variances), dtype=result_type(rows, priors))
-
-    def run(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        return _launch(forward_coding, rows, priors, rows, variances, allocate(rows, priors, variances))
-
-    def allocate_backward(upstream: Tensor, rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        if floating_shape("upstream", upstream) != check(rows, priors, variances):
-            raise shape_error("upstream", rows.shape, upstream.shape)
-        return rows.new_empty(rows.shape)
-
-    def run_backward(upstream: Tensor, rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        out = allocate_backward(upstream, rows, priors, variances)
-        return _launch(backward_coding, rows, priors, upstream, variances, out)
-
-    arguments = f"Tensor {rows_name}, Tensor priors, float[] variances"
-    op = define(f"{name}({arguments}) -> Tensor", run, allocate)
-    backward_op = define(f"{name}_backward(Tensor upstream, {arguments}) -> Tensor", run_backward, allocate_backward)
-
-    def save(ctx: Any, inputs: tuple[Tensor, Tensor, Sequence[float]], output: Tensor) -> None:
-        rows, priors, ctx.variances = inputs
-        ctx.save_for_backward(rows, priors)
-
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return backward_op(upstream, *ctx.saved_tensors, ctx.variances), None, None
-
-    run_with_gradient = define_gradient(name, run, save, backward)
-
-    def call(rows: Tensor, priors: Tensor, variances: Sequence[float]) -> Tensor:
-        if is_direct(rows, priors):
-            if rows.requires_grad:
-                return run_with_gradient(rows, priors.detach(), variances)
-            return run(rows, priors, variances)
-        check(rows, priors, variances)
-        if lacks_kernels(**{rows_name: rows}, priors=priors):
-            return twin(rows, priors, variances)
-        return op(rows, priors.detach(), variances)
-
-    return call
+    return define(
+        f"{name}(Tensor {rows_name}, Tensor priors, float[] variances) -> Tensor out",
+        check=check,
+        allocate=_allocate,
+        run=_runner(getattr(kernels, name), _allocate),
+        twin=getattr(reference, name),
+        differentiable=(rows_name,),
+        backward=Backward(_allocate_gradient, _runner(getattr(kernels, f"{name}_backward"), _allocate_gradient)),
+    )
 
 
-def _launch(
-    coding: int, rows: Tensor, priors: Tensor, upstream: Tensor, variances: Sequence[float], out: Tensor
-) -> Tensor:
-    if rows.ndim <= 3:
-        kernels.box_coding(coding, rows, priors, upstream, variances[0], variances[1], out)
-    else:
-        priors = priors if priors.ndim == 2 else priors.flatten(0, -3)
-        _launch(coding, rows.flatten(0, -3), priors, upstream.flatten(0, -3), variances, out.flatten(0, -3))
-    return out
+def _allocate(args: Arguments) -> Tensor:
+    rows = args[0]
+    return rows.new_empty(*rows.shape, dtype=result_type(rows, args.priors))
 
 
-_encode = _define_coding("encode", "boxes", reference.encode)
-_decode = _define_coding("decode", "offsets", reference.decode)
+def _allocate_gradient(args: Arguments) -> Tensor:
+    return args[0].new_empty(*args[0].shape)
+
+
+def _runner(kernel: Callable[..., None], allocate: Callable[[Arguments], Tensor]) -> Callable[[Arguments], Tensor]:
+    def run(args: Arguments) -> Tensor:
+        out = allocate(args)
+        if out.ndim <= 3:
+            kernel(args, out=out)
+        else:  # kernels see one batch dimension
+            flat = (value.flatten(0, -3) if isinstance(value, Tensor) and value.ndim > 3 else value for value in args)
+            kernel(args._make(flat), out=out.flatten(0, -3))
+        return out
+
+    return run
+
+
+_encode = _define_coding("encode", "boxes")
+_decode = _define_coding("decode", "offsets")

@@ -1,11 +1,10 @@
 """``box_iou``."""
 
-import torch
 from torch import Tensor
 
 from ssd_ext import reference
 from ssd_ext.checks import INTEGER, box_count, result_type
-from ssd_ext.dispatch import define, is_direct, kernels, lacks_kernels
+from ssd_ext.dispatch import Arguments, define, kernels
 
 
 def box_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -21,29 +20,34 @@ def box_iou(a: Tensor, b: Tensor) -> Tensor:
     Raises:
         RuntimeError: if a gradient is required. This op has none.
     """
-    a, b = _without_gradient("a", a), _without_gradient("b", b)
-    if is_direct(a, b):
-        return _run(a, b)
-    box_count("a", a), box_count("b", b)
-    return reference.box_iou(a, b) if lacks_kernels(a=a, b=b) else _op(a, b)
+    return _box_iou(_floating(a), _floating(b))
 
 
-def _without_gradient(name: str, boxes: Tensor) -> Tensor:
-    if not isinstance(boxes, Tensor):
-        return boxes
-    if boxes.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(f"box_iou has no gradient, but {name} requires one: detach it, or use torchvision's box_iou")
-    return boxes.float() if boxes.dtype in INTEGER else boxes
+def _floating(boxes: Tensor) -> Tensor:
+    return boxes.float() if isinstance(boxes, Tensor) and boxes.dtype in INTEGER else boxes
 
 
-def _allocate(a: Tensor, b: Tensor) -> Tensor:
-    return a.new_empty(box_count("a", a), box_count("b", b), dtype=result_type(a, b))
+def _check(args: Arguments) -> None:
+    box_count("a", args.a)
+    box_count("b", args.b)
 
 
-def _run(a: Tensor, b: Tensor) -> Tensor:
-    out = _allocate(a, b)
-    kernels.box_iou(a, b, out)
+def _allocate(args: Arguments) -> Tensor:
+    a, b = args
+    return a.new_empty(a.shape[0], b.shape[0], dtype=result_type(a, b))
+
+
+def _run(args: Arguments) -> Tensor:
+    out = _allocate(args)
+    kernels.box_iou(args, out=out)
     return out
 
 
-_op = define("box_iou(Tensor a, Tensor b) -> Tensor", _run, _allocate)
+_box_iou = define(
+    "box_iou(Tensor a, Tensor b) -> Tensor out",
+    check=_check,
+    allocate=_allocate,
+    run=_run,
+    twin=reference.box_iou,
+    differentiable=("a", "b"),
+)

@@ -1,7 +1,7 @@
 """``multiclass_nms``, and ``detect``, which is the same kernel with activation and decoding fused in."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,19 +18,8 @@ from ssd_ext.checks import (
     result_type,
     shape_error,
 )
-from ssd_ext.dispatch import define, is_direct, kernels, lacks_kernels
+from ssd_ext.dispatch import Arguments, define, kernels
 from ssd_ext.results import Detections
-
-_ACTIVATIONS = {"softmax": 1, "sigmoid": 2}  # `Activation` in detect.h, where 0 is none
-
-
-class _Selection(NamedTuple):
-    score_threshold: float
-    top_k: int | None
-    iou_threshold: float
-    max_detections: int
-    class_agnostic: bool
-    best_class_only: bool
 
 
 def multiclass_nms(
@@ -59,13 +48,8 @@ def multiclass_nms(
     Returns:
         The best K survivors of each image. Equal scores go to the lower prior, then the lower class.
     """
-    selection = _Selection(score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only)
-    if is_direct(boxes, scores):
-        return Detections(*_run_nms(boxes, scores, *selection))
-    _check_nms(boxes, scores, selection)
-    if lacks_kernels(boxes=boxes, scores=scores):
-        return reference.multiclass_nms(boxes, scores, **selection._asdict())
-    return Detections(*_nms_op(boxes.detach(), scores.detach(), *selection))
+    selection = (score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only)
+    return Detections(*_multiclass_nms(boxes, scores, *selection))
 
 
 def detect(
@@ -98,25 +82,16 @@ def detect(
     Returns:
         The best K survivors of each image. A label is the column of its score.
     """
-    selection = _Selection(score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only)
+    selection = (score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only)
     sizes, height, width = _split_image_size(image_size)
-    options = (height, width, activation, variances)
-    if is_direct(logits, offsets, priors, priors if sizes is None else sizes):
-        return Detections(*_run_detect(logits, offsets, priors, sizes, *options, *selection))
-    _check_detect(logits, offsets, priors, sizes, activation, variances, selection)
-    if lacks_kernels(logits=logits, offsets=offsets, priors=priors, image_size=sizes):
-        return reference.detect(
-            logits, offsets, priors,
-            activation=activation, image_size=image_size, variances=variances, **selection._asdict(),
-        )  # fmt: skip
-    return Detections(*_detect_op(logits.detach(), offsets.detach(), priors.detach(), sizes, *options, *selection))
+    return Detections(*_detect(logits, offsets, priors, sizes, height, width, activation, variances, *selection))
 
 
 def _split_image_size(image_size: Tensor | Sequence[float] | None) -> tuple[Tensor | None, float | None, float | None]:
     if image_size is None:
         return None, None, None
     if isinstance(image_size, Tensor):
-        return image_size.detach(), None, None
+        return image_size, None, None
     if not hasattr(image_size, "__len__") or len(image_size) != 2 or isinstance(image_size[0], (list, tuple)):
         raise ValueError(f"image_size must be (height, width) or a [B, 2] tensor, got {image_size}")
     height, width = image_size
@@ -125,38 +100,34 @@ def _split_image_size(image_size: Tensor | Sequence[float] | None) -> tuple[Tens
     return None, height, width
 
 
-def _check_selection(selection: _Selection) -> None:
-    if selection.score_threshold != selection.score_threshold:
-        raise ValueError(f"score_threshold must be a number, got {selection.score_threshold}")
-    if selection.top_k is not None:
-        check_count("top_k", selection.top_k)
-    check_fraction("iou_threshold", selection.iou_threshold)
-    check_count("max_detections", selection.max_detections)
-    if selection.max_detections > MAX_BOXES:
-        raise limit_error("max_detections", selection.max_detections, MAX_BOXES)
+def _check_selection(args: Arguments) -> None:
+    if args.score_threshold != args.score_threshold:
+        raise ValueError(f"score_threshold must be a number, got {args.score_threshold}")
+    if args.top_k is not None:
+        check_count("top_k", args.top_k)
+    check_fraction("iou_threshold", args.iou_threshold)
+    check_count("max_detections", args.max_detections)
+    if args.max_detections > MAX_BOXES:
+        raise limit_error("max_detections", args.max_detections, MAX_BOXES)
 
 
-def _check_nms(boxes: Tensor, scores: Tensor, selection: _Selection) -> int:
-    _check_selection(selection)
-    return head_shape("scores", scores, "boxes", boxes, None)[0]
+def _check_multiclass_nms(args: Arguments) -> None:
+    head_shape("scores", args.scores, "boxes", args.boxes, None)
+    _check_selection(args)
 
 
-def _check_detect(
-    logits: Tensor, offsets: Tensor, priors: Tensor, sizes: Tensor | None, activation: str,
-    variances: Sequence[float], selection: _Selection,
-) -> int:  # fmt: skip
-    batch = head_shape("logits", logits, "offsets", offsets, priors)[0]
-    if sizes is not None and sizes.shape != (batch, 2):
-        raise shape_error("image_size", [batch, 2], sizes.shape)
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be 'softmax' or 'sigmoid', got {activation!r}")
-    check_variances(variances)
-    _check_selection(selection)
-    return batch
+def _check_detect(args: Arguments) -> None:
+    batch = head_shape("logits", args.logits, "offsets", args.offsets, args.priors)[0]
+    if args.image_size is not None and args.image_size.shape != (batch, 2):
+        raise shape_error("image_size", [batch, 2], args.image_size.shape)
+    if args.activation not in ("softmax", "sigmoid"):
+        raise ValueError(f"activation must be 'softmax' or 'sigmoid', got {args.activation!r}")
+    check_variances(args.variances)
+    _check_selection(args)
 
 
-def _new_detections(like: Tensor, batch: int, rows: int, real: torch.dtype) -> tuple[Tensor, ...]:
-    new = like.new_empty
+def _new_detections(rows: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+    batch, real, new = inputs[0].shape[0], result_type(*inputs), inputs[0].new_empty
     return (
         new(batch, rows, 4, dtype=real),
         new(batch, rows, dtype=real),
@@ -166,47 +137,51 @@ def _new_detections(like: Tensor, batch: int, rows: int, real: torch.dtype) -> t
     )
 
 
-def _allocate_nms(boxes: Tensor, scores: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    selection = _Selection(*options)
-    batch = _check_nms(boxes, scores, selection)
-    return _new_detections(scores, batch, selection.max_detections, result_type(boxes, scores))
+def _allocate_multiclass_nms(args: Arguments) -> tuple[Tensor, ...]:
+    return _new_detections(args.max_detections, args.boxes, args.scores)
 
 
-def _run_nms(boxes: Tensor, scores: Tensor, *selection: Any) -> tuple[Tensor, ...]:
-    out = _allocate_nms(boxes, scores, *selection)
-    kernels.detect(0, scores, boxes, None, 1, 1, None, None, None, selection, out)
+def _allocate_detect(args: Arguments) -> tuple[Tensor, ...]:
+    return _new_detections(args.max_detections, args.logits, args.offsets, args.priors)
+
+
+def _fill(kernel: Callable[..., None], args: Arguments, out: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    boxes, scores, labels, indices, counts = out
+    kernel(args, out_boxes=boxes, out_scores=scores, labels=labels, indices=indices, counts=counts)
     return out
 
 
-def _allocate_detect(
-    logits: Tensor, offsets: Tensor, priors: Tensor, sizes: Tensor | None, height: float | None, width: float | None,
-    activation: str, variances: Sequence[float], *options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    selection = _Selection(*options)
-    batch = _check_detect(logits, offsets, priors, sizes, activation, variances, selection)
-    return _new_detections(logits, batch, selection.max_detections, result_type(logits, offsets, priors))
+def _run_multiclass_nms(args: Arguments) -> tuple[Tensor, ...]:
+    return _fill(kernels.multiclass_nms, args, _allocate_multiclass_nms(args))
 
 
-def _run_detect(
-    logits: Tensor, offsets: Tensor, priors: Tensor, sizes: Tensor | None, height: float | None, width: float | None,
-    activation: str, variances: Sequence[float], *selection: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    out = _allocate_detect(logits, offsets, priors, sizes, height, width, activation, variances, *selection)
-    if sizes is not None and sizes.dtype not in FLOATING:
-        sizes = sizes.to(out[0].dtype)
-    code = _ACTIVATIONS[activation]
-    kernels.detect(code, logits, offsets, priors, variances[0], variances[1], sizes, height, width, selection, out)
-    return out
+def _run_detect(args: Arguments) -> tuple[Tensor, ...]:
+    out = _allocate_detect(args)
+    if args.image_size is not None and args.image_size.dtype not in FLOATING:
+        args = args._replace(image_size=args.image_size.to(out[0].dtype))
+    return _fill(kernels.detect, args, out)
+
+
+def _detect_twin(image_size: Tensor | None, height: float | None, width: float | None, **rest: Any) -> Detections:
+    return reference.detect(image_size=image_size if height is None or width is None else (height, width), **rest)
 
 
 _SELECTION_AND_RESULT = (
     "float score_threshold, int? top_k, float iou_threshold, int max_detections, bool class_agnostic,"
-    " bool best_class_only) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " bool best_class_only) -> (Tensor out_boxes, Tensor out_scores, Tensor labels, Tensor indices, Tensor counts)"
 )
-_nms_op = define(f"multiclass_nms(Tensor boxes, Tensor scores, {_SELECTION_AND_RESULT}", _run_nms, _allocate_nms)
-_detect_op = define(
-    "detect(Tensor logits, Tensor offsets, Tensor priors, Tensor? sizes, Scalar? height, Scalar? width,"
+_multiclass_nms = define(
+    f"multiclass_nms(Tensor boxes, Tensor scores, {_SELECTION_AND_RESULT}",
+    check=_check_multiclass_nms,
+    allocate=_allocate_multiclass_nms,
+    run=_run_multiclass_nms,
+    twin=reference.multiclass_nms,
+)
+_detect = define(
+    "detect(Tensor logits, Tensor offsets, Tensor priors, Tensor? image_size, Scalar? height, Scalar? width,"
     f" str activation, float[] variances, {_SELECTION_AND_RESULT}",
-    _run_detect,
-    _allocate_detect,
+    check=_check_detect,
+    allocate=_allocate_detect,
+    run=_run_detect,
+    twin=_detect_twin,
 )

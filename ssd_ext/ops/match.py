@@ -1,17 +1,18 @@
 """``match``."""
 
 from collections.abc import Sequence
-from typing import Literal
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ssd_ext import reference
 from ssd_ext.checks import box_count, check_fraction
-from ssd_ext.dispatch import define, is_direct, kernels, lacks_kernels
-from ssd_ext.targets import batch_size, join_boxes
+from ssd_ext.dispatch import Arguments, define, kernels
+from ssd_ext.targets import batch_size, join_boxes, split_images
 
-_FORCE_RULES = ("bipartite", "argmax", "ties", "none")  # in the order of `Force` in match.h
+_FORCE_RULES = ("bipartite", "argmax", "ties", "none")
 
 
 def match(
@@ -38,50 +39,51 @@ def match(
         ``[B, P]`` int64: the index of a box, -1 for background or -2 for ignored. Equal IoUs go to the lower index.
     """
     joined, counts = join_boxes(boxes, priors)
-    options = (threshold, threshold if ignore_threshold is None else ignore_threshold, force)
-    if is_direct(priors, joined):
-        return _run(priors, joined, counts, *options)
-    _check(priors, joined, counts, *options)
-    if lacks_kernels(priors=priors, boxes=joined):
-        return reference.match(priors, boxes, threshold=threshold, ignore_threshold=ignore_threshold, force=force)
-    return _op(priors, joined, counts, *options)
+    return _match(priors, joined, counts, threshold, ignore_threshold, force)
 
 
-def match_joined(priors: Tensor, boxes: Tensor, counts: list[int] | None) -> Tensor:
-    """:func:`match` with its defaults, for boxes from :func:`join_boxes` on a device with kernels."""
-    return (_run if is_direct(priors, boxes) else _op)(priors, boxes, counts, 0.5, 0.5, "bipartite")
+_DEFAULTS = SimpleNamespace(**(match.__kwdefaults__ or {}))
 
 
-def _check(
-    priors: Tensor, boxes: Tensor, counts: list[int] | None, threshold: float, ignore_threshold: float, force: str
-) -> tuple[int, int]:
-    check_fraction("threshold", threshold)
-    check_fraction("ignore_threshold", ignore_threshold)
-    if ignore_threshold > threshold:
-        raise ValueError(f"ignore_threshold must be at most threshold ({threshold}), got {ignore_threshold}")
-    if force not in _FORCE_RULES:
-        raise ValueError(f"force must be one of {_FORCE_RULES}, got {force!r}")
-    return batch_size(boxes, counts), box_count("priors", priors)
+def match_by_default(args: Arguments, out: Tensor) -> None:
+    """Run the kernel with :func:`match`'s default options, from inside an op that has checked the same tensors."""
+    kernels.match(_DEFAULTS, priors=args.priors, boxes=args.boxes, counts=args.counts, out=out)
 
 
-def _allocate(
-    priors: Tensor, boxes: Tensor, counts: list[int] | None, threshold: float, ignore_threshold: float, force: str
-) -> Tensor:
-    shape = _check(priors, boxes, counts, threshold, ignore_threshold, force)
-    return priors.new_empty(*shape, dtype=torch.int64)
+def _check(args: Arguments) -> None:
+    check_fraction("threshold", args.threshold)
+    if args.ignore_threshold is not None:
+        check_fraction("ignore_threshold", args.ignore_threshold)
+        if args.ignore_threshold > args.threshold:
+            raise ValueError(
+                f"ignore_threshold must be at most threshold ({args.threshold}), got {args.ignore_threshold}"
+            )
+    if args.force not in _FORCE_RULES:
+        raise ValueError(f"force must be one of {_FORCE_RULES}, got {args.force!r}")
+    batch_size(args.boxes, args.counts)
+    box_count("priors", args.priors)
 
 
-def _run(
-    priors: Tensor, boxes: Tensor, counts: list[int] | None, threshold: float, ignore_threshold: float, force: str
-) -> Tensor:
-    out = _allocate(priors, boxes, counts, threshold, ignore_threshold, force)
-    kernels.match(priors, boxes, counts, threshold, ignore_threshold, _FORCE_RULES.index(force), out)
+def _allocate(args: Arguments) -> Tensor:
+    images = args.boxes.shape[0] if args.counts is None else len(args.counts)
+    return args.priors.new_empty(images, args.priors.shape[-2], dtype=torch.int64)
+
+
+def _run(args: Arguments) -> Tensor:
+    out = _allocate(args)
+    kernels.match(args, out=out)
     return out
 
 
-_op = define(
-    "match(Tensor priors, Tensor boxes, SymInt[]? counts, float threshold, float ignore_threshold, str force)"
-    " -> Tensor",
-    _run,
-    _allocate,
+def _twin(boxes: Tensor, counts: list[int] | None, **rest: Any) -> Tensor:
+    return reference.match(boxes=split_images(boxes, counts), **rest)
+
+
+_match = define(
+    "match(Tensor priors, Tensor boxes, SymInt[]? counts, float threshold, float? ignore_threshold, str force)"
+    " -> Tensor out",
+    check=_check,
+    allocate=_allocate,
+    run=_run,
+    twin=_twin,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ssd_ext import reference
 from ssd_ext.checks import MAX_BOXES, check_count, check_integer, floating_shape, limit_error, shape_error, tensor_shape
-from ssd_ext.dispatch import define, is_direct, kernels, lacks_kernels
+from ssd_ext.dispatch import Arguments, define, kernels
 
 
 def mine_hard_negatives(loss: Tensor, matches: Tensor, *, ratio: float = 3, min_negatives: int = 0) -> Tensor:
@@ -24,12 +24,7 @@ def mine_hard_negatives(loss: Tensor, matches: Tensor, *, ratio: float = 3, min_
     Returns:
         ``[B, P]`` bool, true for the picked priors.
     """
-    if is_direct(loss, matches):
-        return _run(loss, matches, ratio, min_negatives)
-    _check(loss, matches, ratio, min_negatives)
-    if lacks_kernels(loss=loss, matches=matches):
-        return reference.mine_hard_negatives(loss, matches, ratio=ratio, min_negatives=min_negatives)
-    return _op(loss, matches, ratio, min_negatives)
+    return _mine_hard_negatives(loss, matches, ratio, min_negatives)
 
 
 def check_mining(matches: Tensor | None, shape: tuple[int, int], ratio: float, min_negatives: int) -> None:
@@ -42,29 +37,31 @@ def check_mining(matches: Tensor | None, shape: tuple[int, int], ratio: float, m
     check_count("min_negatives", min_negatives)
 
 
-def _check(loss: Tensor, matches: Tensor, ratio: float, min_negatives: int) -> tuple[int, int]:
-    shape = floating_shape("loss", loss)
+def _check(args: Arguments) -> None:
+    shape = floating_shape("loss", args.loss)
     if len(shape) != 2:
         raise shape_error("loss", "[B, P]", shape)
     batch, prior_count = shape
     if prior_count > MAX_BOXES:
         raise limit_error("priors", prior_count, MAX_BOXES)
-    tensor_shape("matches", matches)
-    check_mining(matches, (batch, prior_count), ratio, min_negatives)
-    return batch, prior_count
+    tensor_shape("matches", args.matches)
+    check_mining(args.matches, (batch, prior_count), args.ratio, args.min_negatives)
 
 
-def _allocate(loss: Tensor, matches: Tensor, ratio: float, min_negatives: int) -> Tensor:
-    shape = _check(loss, matches, ratio, min_negatives)
-    return loss.new_empty(*shape, dtype=torch.bool)
+def _allocate(args: Arguments) -> Tensor:
+    return args.loss.new_empty(*args.loss.shape, dtype=torch.bool)
 
 
-def _run(loss: Tensor, matches: Tensor, ratio: float, min_negatives: int) -> Tensor:
-    out = _allocate(loss, matches, ratio, min_negatives)
-    kernels.mine_hard_negatives(loss, matches.long().contiguous(), ratio, min_negatives, out)
+def _run(args: Arguments) -> Tensor:
+    out = _allocate(args)
+    kernels.mine_hard_negatives(args, out=out)
     return out
 
 
-_op = define(
-    "mine_hard_negatives(Tensor loss, Tensor matches, float ratio, int min_negatives) -> Tensor", _run, _allocate
+_mine_hard_negatives = define(
+    "mine_hard_negatives(Tensor loss, Tensor matches, float ratio, int min_negatives) -> Tensor out",
+    check=_check,
+    allocate=_allocate,
+    run=_run,
+    twin=reference.mine_hard_negatives,
 )

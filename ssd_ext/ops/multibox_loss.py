@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ssd_ext import reference
 from ssd_ext.checks import check_variances, head_shape, result_type, shape_error
-from ssd_ext.dispatch import define, define_gradient, is_direct, kernels, lacks_kernels
-from ssd_ext.ops.match import match_joined
+from ssd_ext.dispatch import Arguments, Backward, define, kernels
+from ssd_ext.ops.match import match_by_default
 from ssd_ext.ops.mine_hard_negatives import check_mining
 from ssd_ext.recycling import empty_recycled
 from ssd_ext.results import MultiboxLoss
-from ssd_ext.targets import batch_size, join_boxes, join_labels
+from ssd_ext.targets import batch_size, join_boxes, join_labels, split_images
 
 
 def multibox_loss(
@@ -49,120 +49,80 @@ def multibox_loss(
             where raising would wait for the device, the loss is NaN instead.
     """
     joined, counts = join_boxes(boxes, priors)
-    joined_labels = join_labels(labels, counts, joined)
-    options = (counts, ratio, min_negatives, variances)
-    _check(logits, offsets, priors, joined, joined_labels, matches, *options)
-    direct = is_direct(logits, offsets, priors, joined, joined_labels, priors if matches is None else matches)
-    if not direct and lacks_kernels(
-        logits=logits, offsets=offsets, priors=priors, boxes=joined, labels=joined_labels, matches=matches
-    ):
-        return reference.multibox_loss(
-            logits, offsets, priors, boxes, labels,
-            matches=matches, ratio=ratio, min_negatives=min_negatives, variances=variances,
-        )  # fmt: skip
-    if priors.requires_grad or joined.requires_grad:
-        priors, joined = priors.detach(), joined.detach()
-    matches = match_joined(priors, joined, counts) if matches is None else matches
-    run = _run_with_gradient if direct else _op
-    classification, localization, _, _ = run(logits, offsets, priors, joined, joined_labels, matches, *options)
-    return MultiboxLoss(classification, localization)
+    labels = join_labels(labels, counts, joined)
+    return MultiboxLoss(
+        *_multibox_loss(logits, offsets, priors, joined, labels, counts, matches, ratio, min_negatives, variances)
+    )
 
 
-def _check_terms(
-    logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, counts: list[int] | None, variances: Sequence[float]
-) -> tuple[int, int]:
-    batch, prior_count, columns = head_shape("logits", logits, "offsets", offsets, priors)
+def _check(args: Arguments) -> None:
+    batch, prior_count, columns = head_shape("logits", args.logits, "offsets", args.offsets, args.priors)
     if columns < 1:
-        raise shape_error("logits", "[B, P, C] with C >= 1", logits.shape)
-    if (images := batch_size(boxes, counts)) != batch:
+        raise shape_error("logits", "[B, P, C] with C >= 1", args.logits.shape)
+    if (images := batch_size(args.boxes, args.counts)) != batch:
         raise ValueError(f"boxes has {images} images, but logits has {batch}")
-    check_variances(variances)
-    return batch, prior_count
+    if args.labels.shape != args.boxes.shape[:-1]:
+        raise shape_error("labels", args.boxes.shape[:-1], args.labels.shape)
+    check_mining(args.matches, (batch, prior_count), args.ratio, args.min_negatives)
+    check_variances(args.variances)
 
 
-def _check(
-    logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, labels: Tensor, matches: Tensor | None,
-    counts: list[int] | None, ratio: float, min_negatives: int, variances: Sequence[float],
-) -> tuple[int, int]:  # fmt: skip
-    shape = _check_terms(logits, offsets, priors, boxes, counts, variances)
-    if labels.shape != boxes.shape[:-1]:
-        raise shape_error("labels", boxes.shape[:-1], labels.shape)
-    check_mining(matches, shape, ratio, min_negatives)
-    return shape
+def _allocate(args: Arguments) -> tuple[Tensor, ...]:
+    batch, prior_count, _ = args.logits.shape
+    real = result_type(args.logits, args.offsets, args.priors, args.boxes)
+    new = args.logits.new_empty
+    return (
+        new((), dtype=real),
+        new((), dtype=real),
+        new(batch, prior_count, dtype=torch.int32),
+        new(2, dtype=real),
+        new(batch if args.matches is None else 0, prior_count, dtype=torch.int64),
+    )
 
 
-def _allocate(logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """Give the two losses, and the `columns` and `scales` of multibox_loss.h that the backward pass needs."""
-    shape = _check(logits, offsets, priors, boxes, *rest)
-    real = result_type(logits, offsets, priors, boxes)
-    new = logits.new_empty
-    return new((), dtype=real), new((), dtype=real), new(*shape, dtype=torch.int32), new(2, dtype=real)
-
-
-def _run(
-    logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, labels: Tensor, matches: Tensor,
-    counts: list[int] | None, ratio: float, min_negatives: int, variances: Sequence[float],
-) -> tuple[Tensor, ...]:  # fmt: skip
-    out = _allocate(logits, offsets, priors, boxes, labels, matches, counts, ratio, min_negatives, variances)
-    classification, localization, columns, scales = out
-    terms = (logits, offsets, priors, boxes, counts, matches.long().contiguous(), *variances, columns, scales)
-    kernels.multibox_loss(terms, labels.long(), ratio, min_negatives, classification, localization)
+def _run(args: Arguments) -> tuple[Tensor, ...]:
+    classification, localization, columns, scales, default_matches = out = _allocate(args)
+    if args.matches is None:  # matching here saves a second trip through the dispatcher
+        match_by_default(args, default_matches)
+    kernels.multibox_loss(
+        args,
+        classification=classification,
+        localization=localization,
+        columns=columns,
+        scales=scales,
+        default_matches=default_matches,
+    )
     return out
 
 
-def _allocate_backward(
-    upstream_classification: Tensor, upstream_localization: Tensor, logits: Tensor, offsets: Tensor, priors: Tensor,
-    boxes: Tensor, matches: Tensor, columns: Tensor, scales: Tensor, counts: list[int] | None,
-    variances: Sequence[float],
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    shape = _check_terms(logits, offsets, priors, boxes, counts, variances)
-    real = result_type(logits, offsets, priors, boxes)
-    saved = (upstream_classification, upstream_localization, columns, scales)
-    expected = [((), real), ((), real), (shape, torch.int32), ((2,), real)]
-    if matches.shape != shape or [(tuple(tensor.shape), tensor.dtype) for tensor in saved] != expected:
-        raise ValueError("multibox_loss_backward needs the tensors that multibox_loss took and gave")
+def _allocate_gradients(args: Arguments) -> tuple[Tensor, Tensor]:
+    logits, offsets_gradient = args.logits, args.offsets.new_empty(*args.offsets.shape)
+    _, prior_stride, column_stride = logits.stride()
     # In the layout of the logits, so that the layer before them need not copy it.
-    if logits.stride(1) == 1 and logits.stride(2) != 1:
-        return logits.new_empty(logits.mT.shape).mT, offsets.new_empty(offsets.shape)
-    return logits.new_empty(logits.shape), offsets.new_empty(offsets.shape)
+    if prior_stride == 1 and column_stride != 1:
+        return logits.new_empty(*logits.mT.shape).mT, offsets_gradient
+    return logits.new_empty(*logits.shape), offsets_gradient
 
 
-def _run_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    logits_gradient, offsets_gradient = _allocate_backward(*arguments)
-    gradients = (empty_recycled(logits_gradient), offsets_gradient)
-    *upstream, logits, offsets, priors, boxes, matches, columns, scales, counts, variances = arguments
-    matches, columns, scales = matches.long().contiguous(), columns.contiguous(), scales.contiguous()
-    terms = (logits, offsets, priors, boxes, counts, matches, *variances, columns, scales)
-    kernels.multibox_loss_backward(terms, *upstream, *gradients)
-    return gradients
+def _run_backward(args: Arguments) -> tuple[Tensor, Tensor]:
+    logits_gradient, offsets_gradient = _allocate_gradients(args)
+    logits_gradient = empty_recycled(logits_gradient)
+    kernels.multibox_loss_backward(args, logits_gradient=logits_gradient, offsets_gradient=offsets_gradient)
+    return logits_gradient, offsets_gradient
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, offsets, priors, boxes, _, matches, ctx.counts, _, _, ctx.variances = inputs
-    _, _, columns, scales = output
-    ctx.mark_non_differentiable(columns, scales)
-    ctx.set_materialize_grads(False)  # or autograd would make a [B, P] gradient of zeros for `columns`
-    ctx.save_for_backward(logits, offsets, priors, boxes, matches, columns, scales)
+def _twin(boxes: Tensor, labels: Tensor, counts: list[int] | None, **rest: Any) -> MultiboxLoss:
+    return reference.multibox_loss(boxes=split_images(boxes, counts), labels=split_images(labels, counts), **rest)
 
 
-def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    weights = [saved[-1].new_zeros(()) if weight is None else weight for weight in upstream[:2]]
-    run = _backward_op if torch.is_grad_enabled() or not is_direct(*weights, *saved) else _run_backward
-    return *run(*weights, *saved, ctx.counts, ctx.variances), *[None] * 8
-
-
-_op = define(
-    "multibox_loss(Tensor logits, Tensor offsets, Tensor priors, Tensor boxes, Tensor labels, Tensor matches,"
-    " SymInt[]? counts, float ratio, int min_negatives, float[] variances) -> (Tensor, Tensor, Tensor, Tensor)",
-    _run,
-    _allocate,
+_multibox_loss = define(
+    "multibox_loss(Tensor logits, Tensor offsets, Tensor priors, Tensor boxes, Tensor labels, SymInt[]? counts,"
+    " Tensor? matches, float ratio, int min_negatives, float[] variances)"
+    " -> (Tensor classification, Tensor localization, Tensor columns, Tensor scales, Tensor default_matches)",
+    check=_check,
+    allocate=_allocate,
+    run=_run,
+    twin=_twin,
+    differentiable=("logits", "offsets"),
+    backward=Backward(_allocate_gradients, _run_backward, saved=("columns", "scales", "default_matches")),
 )
-_backward_op = define(
-    "multibox_loss_backward(Tensor upstream_classification, Tensor upstream_localization, Tensor logits,"
-    " Tensor offsets, Tensor priors, Tensor boxes, Tensor matches, Tensor columns, Tensor scales, SymInt[]? counts,"
-    " float[] variances) -> (Tensor, Tensor)",
-    _run_backward,
-    _allocate_backward,
-)
-_run_with_gradient = define_gradient("multibox_loss", _run, _save, _backward)
