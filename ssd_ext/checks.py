@@ -87,7 +87,8 @@ def check_count(name: str, value: int) -> None:
 def check_variances(variances: Sequence[float]) -> None:
     is_pair = hasattr(variances, "__len__") and len(variances) == 2
     if not (is_pair and 0 < variances[0] < math.inf and 0 < variances[1] < math.inf):
-        raise ValueError(f"variances must be two positive numbers, for the centre and the size, got {variances}")
+        given = tuple(variances) if isinstance(variances, list) else variances  # the dispatcher turns tuples into lists
+        raise ValueError(f"variances must be two positive numbers, for the centre and the size, got {given}")
 
 
 def result_type(*tensors: Tensor) -> torch.dtype:

@@ -9,14 +9,28 @@ from torch.utils._pytree import tree_leaves
 
 import ssd_ext
 from ssd_ext import reference
-from tests.ops.calls import DIFFERENTIABLE_ARGUMENTS, OPS, assert_agree, each_float, each_tensor, outcome, sample
+from tests.ops.calls import (
+    DIFFERENTIABLE_ARGUMENTS,
+    OPS,
+    SAMPLES,
+    assert_agree,
+    each_float,
+    each_tensor,
+    outcome,
+    sample,
+    sample_options,
+)
 from tests.ops.cases import FLOAT_TYPES, NAN, SHIMMED, assert_same
 
 every_op = pytest.mark.parametrize("name", OPS)
 
 
-def run(name, args, module=ssd_ext):
-    return outcome(getattr(module, name), name, args)
+def run(name, args, module=ssd_ext, **options):
+    return outcome(getattr(module, name), name, args, **options)
+
+
+def shape_of(arg):
+    return getattr(arg, "shape", None)
 
 
 def inside_junk(tensor, margin=0, step=1, axes=slice(None)):
@@ -38,6 +52,32 @@ LAYOUTS = {
 }
 
 
+def test_every_op_has_a_sample_and_a_twin():
+    ops = {name for name, found in vars(ssd_ext).items() if getattr(found, "__module__", "").startswith("ssd_ext.ops")}
+    assert ops == set(OPS) == set(reference.__all__) <= set(ssd_ext.__all__)
+
+
+@every_op
+def test_options_reach_the_kernel(device, name):
+    parameters = inspect.signature(getattr(ssd_ext, name)).parameters.values()
+    assert {p.name for p in parameters if p.default is not p.empty} == set().union(*sample_options(name))
+    by_default = run(name, sample(name))
+    for options, on_device in zip(sample_options(name), sample_options(name, device), strict=True):
+        expected = run(name, sample(name), reference, **options)
+        assert_agree(name, run(name, sample(name, device), **on_device), expected)
+        with pytest.raises(AssertionError):
+            assert_agree(name, by_default, expected)
+
+
+@every_op
+def test_negated_views(device, name):
+    """The imaginary part of a conjugate holds the negatives of its values, and a flag."""
+    args = sample(name, device)
+    views = each_float(lambda tensor: torch.complex(tensor, -tensor).conj().imag, args)
+    assert views[0].is_neg()
+    assert_same(run(name, views), run(name, args))
+
+
 @every_op
 def test_twin_has_the_same_signature(name):
     ours, twins = (inspect.signature(getattr(module, name)).parameters.values() for module in (ssd_ext, reference))
@@ -56,7 +96,7 @@ def test_any_type_at_any_strides(device, name, dtype, layout):
     assert_same(strided, args)  # inputs are left alone
 
 
-@pytest.mark.parametrize("name", ["multibox_loss", "multiclass_nms", "detect"])
+@pytest.mark.parametrize("name", [name for name in OPS if (3, 333, 21) in map(shape_of, sample(name))])
 @pytest.mark.parametrize("columns", [2, 4, 81])
 @pytest.mark.parametrize("layout", ["channels_first", "wider_rows"])
 def test_strided_heads_of_other_widths(device, name, columns, layout):
@@ -103,7 +143,7 @@ def test_selections_carry_no_gradient(device, name):
     assert not any(tensor.requires_grad for tensor in tree_leaves(result))
 
 
-@pytest.mark.parametrize("name", ["match", "encode", "decode", "mine_hard_negatives", "multiclass_nms", "detect"])
+@pytest.mark.parametrize("name", [name for name in OPS if SAMPLES[name].per_image])
 def test_a_batch_equals_its_images_one_by_one(device, name):
     args = sample(name, device)
     together = run(name, args)

@@ -1,18 +1,33 @@
-"""The ways that a call can take besides the direct one: the twin, the compiler, and the self-check."""
+"""Where a call goes on a device without kernels, under torch.func and the compiler, and in the self-check."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from torch import func
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import ssd_ext
 from benchmarks import workloads
 from ssd_ext import dispatch
-from tests.ops.calls import DIFFERENTIABLE_ARGUMENTS, OPS, as_leaves, outcome, sample
+from tests.ops.calls import (
+    DIFFERENTIABLE_ARGUMENTS,
+    OPS,
+    Recorder,
+    as_leaves,
+    assert_agree,
+    outcome,
+    sample,
+    sample_options,
+)
 from tests.ops.cases import assert_same
 
 
@@ -20,24 +35,93 @@ from tests.ops.cases import assert_same
 def test_a_device_without_kernels_warns_once(monkeypatch, device_type, remedy):
     monkeypatch.setattr(dispatch, "_HAS_CUDA_KERNELS", False)
     monkeypatch.setattr(dispatch, "_warned_device_types", set())
-    monkeypatch.setattr(ssd_ext.reference, "box_iou", lambda a, b: "the twin's result")
+    op = dispatch.define(
+        f"only_twin_{device_type}(Tensor a) -> Tensor out",
+        check=lambda args: None,
+        allocate=pytest.fail,
+        run=pytest.fail,
+        twin=lambda a: "the twin's result",
+    )
     with FakeTensorMode():
         boxes = torch.empty(3, 4, device=device_type)
         with pytest.warns(UserWarning, match=f"no kernels for {device_type}.*{remedy}"):
-            assert ssd_ext.box_iou(boxes, boxes) == "the twin's result"
+            assert op(boxes) == "the twin's result"
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            ssd_ext.box_iou(boxes, boxes)
+            op(boxes)
 
 
+@pytest.mark.filterwarnings("ignore:This build of ssd_ext has no kernels")
 @pytest.mark.parametrize("name", OPS)
-def test_without_kernels_every_op_gives_its_twins_result(monkeypatch, name):
-    for module in ("box_coding", "detection", "loss", "matching", "mining", "overlap", "suppression"):
-        monkeypatch.setattr(f"ssd_ext.{module}.is_direct", lambda *tensors: False)
-        monkeypatch.setattr(f"ssd_ext.{module}.lacks_kernels", lambda **tensors: True)
-        monkeypatch.setattr(f"ssd_ext.{module}.kernels", None)
-    args = sample(name)
-    assert_same(outcome(getattr(ssd_ext, name), name, args), outcome(getattr(ssd_ext.reference, name), name, args))
+def test_without_kernels_the_twin_runs_with_the_options(monkeypatch, name):
+    op, args, option_sets = getattr(ssd_ext, name), sample(name), [{}, *sample_options(name)]
+    by_kernels = [outcome(op, name, args, **options) for options in option_sets]
+    monkeypatch.setattr(dispatch, "has_kernels", lambda tensor: False)
+    for options, expected in zip(option_sets, by_kernels, strict=True):
+        with Recorder() as recorder:
+            assert_agree(name, outcome(op, name, args, **options), expected)
+        assert not recorder.calls
+    with pytest.raises(ValueError, match="shape"):
+        op(args[0][..., None], *args[1:])
+
+
+@pytest.mark.filterwarnings("ignore:This build of ssd_ext has no kernels")
+def test_without_kernels_the_twin_takes_lists(monkeypatch):
+    args = (*sample("detect"), *workloads.random_targets(3, (0, 5), 20))
+    expected = outcome(ssd_ext.multibox_loss, "multibox_loss", args), ssd_ext.match(*args[2:4])
+    monkeypatch.setattr(dispatch, "has_kernels", lambda tensor: False)
+    assert_agree("multibox_loss", outcome(ssd_ext.multibox_loss, "multibox_loss", args), expected[0])
+    assert_same(ssd_ext.match(*args[2:4]), expected[1])
+
+
+def tangent(f, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent
+
+
+TRANSFORMS = {
+    "grad": lambda f, x: func.grad(f)(x),
+    "jvp": lambda f, x: func.jvp(f, (x,), (x,))[1],
+    "vmap": lambda f, x: func.vmap(f)(torch.stack([x, x / 2])),
+    "grad_of_vmap": lambda f, x: func.grad(lambda xs: func.vmap(f)(xs).sum())(torch.stack([x, x / 2])),
+    "outer_grad": lambda f, x: func.grad(lambda x: func.grad(lambda y: y * f(x * 1))(x.new_ones(())))(x),
+    "forward_mode": tangent,
+}
+
+
+@pytest.mark.parametrize("name", [*DIFFERENTIABLE_ARGUMENTS, "box_iou"])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_torch_func_is_right_or_raises(name, transform):
+    first, *rest = sample(name)
+
+    def total(module):
+        return lambda x: sum(result.sum() for result in tree_leaves(getattr(module, name)(x, *rest)))
+
+    def attempt(module):
+        try:
+            return TRANSFORMS[transform](total(module), first)
+        except RuntimeError:
+            return "raises"
+
+    found = attempt(ssd_ext)
+    if isinstance(found, str):
+        assert name == "box_iou" or isinstance(attempt(ssd_ext.reference), str)
+    else:
+        assert found.any()
+        assert_close(found, attempt(ssd_ext.reference))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_of_a_selection_equals_a_loop():
+    priors, boxes = sample("match")
+    both = torch.stack([boxes, boxes / 2])
+    expected = torch.stack([ssd_ext.match(priors, one) for one in both])
+    assert_same(func.vmap(lambda boxes: ssd_ext.match(priors, boxes))(both), expected)
+
+
+def test_the_package_uses_no_private_torch_names():
+    for path in Path(ssd_ext.__file__).parent.rglob("*.py"):
+        assert not re.search(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]", path.read_text(encoding="utf-8")), path
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE_ARGUMENTS)

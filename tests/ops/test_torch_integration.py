@@ -2,29 +2,24 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 import ssd_ext
 from benchmarks import workloads
-from tests.ops.calls import DIFFERENTIABLE_ARGUMENTS, OPS, SYNC_FREE_OPS, as_leaves, assert_agree, outcome, sample
+from tests.ops.calls import (
+    DIFFERENTIABLE_ARGUMENTS,
+    OPS,
+    SYNC_FREE_OPS,
+    Recorder,
+    as_leaves,
+    assert_agree,
+    outcome,
+    sample,
+)
 from tests.ops.cases import INF, assert_same, moved
 
 every_op = pytest.mark.parametrize("name", OPS)
-
-
-class Recorder(TorchDispatchMode):
-    """Notes the calls that reach the ``ssd_ext`` namespace, whatever their schemas are."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "ssd_ext":
-            self.calls.append((op, args, kwargs))
-        return op(*args, **(kwargs or {}))
 
 
 @pytest.mark.slow
@@ -32,10 +27,10 @@ class Recorder(TorchDispatchMode):
 def test_opcheck(device, name):
     with Recorder() as recorder:
         outcome(getattr(ssd_ext, name), name, sample(name, device, columns=4))
-    assert f"ssd_ext::{name}" in [op.name() for op, _, _ in recorder.calls]
+    assert name in [op.overloadpacket.__name__ for op, _, _ in recorder.calls]
     for op, args, kwargs in recorder.calls:
         args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        torch.library.opcheck(op, as_leaves(op.name().removeprefix("ssd_ext::"), args), kwargs)
+        torch.library.opcheck(op.overloadpacket.default, as_leaves(op.overloadpacket.__name__, args), kwargs)
 
 
 @pytest.mark.slow
