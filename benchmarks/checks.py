@@ -18,7 +18,7 @@ def assert_detections_close(actual: Detections, expected: Detections) -> None:
 
     def by_pair(found: Detections) -> list[Tensor]:
         order = (found.indices * 2**20 + found.labels).argsort(1)
-        return [part[torch.arange(len(order))[:, None], order] for part in found[:4]]
+        return [part[torch.arange(len(order), device=order.device)[:, None], order] for part in found[:4]]
 
     assert_close(by_pair(actual), by_pair(expected), rtol=1e-5, atol=1e-5, equal_nan=True)
 

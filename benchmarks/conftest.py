@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from benchmarks import report
-from tests.conftest import set_threads, shared_data  # noqa: F401
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 LIBRARIES = ("torch", "torchvision", "openvino", "lsnms", "powerboxes", "nvidia-dali-cuda120", "nvidia-dali-cuda130")

@@ -1,10 +1,4 @@
-import os
-from pathlib import Path
-
-import pytest
 from hypothesis import HealthCheck, settings
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -14,21 +8,3 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: compiles or starts processes; skip with -m 'not slow'")
-
-
-@pytest.fixture(scope="session")
-def shared_data():
-    """The folder of public data that SSD_TEST_DATA names."""
-    if not os.environ.get("SSD_TEST_DATA"):
-        pytest.skip("SSD_TEST_DATA is not set")
-    return Path(os.environ["SSD_TEST_DATA"])
-
-
-@pytest.fixture
-def set_threads():
-    """``torch.set_num_threads``, undone after the test."""
-    import torch
-
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)

@@ -1,11 +1,12 @@
 """Other libraries' ways of doing each op's job.
 
 A peer is a function that takes the op's arguments, does its set-up and conversions, and gives a :class:`Contender`.
-It uses as many threads as torch does. Peers match by SSD's usual rule, ``force="argmax"``, which is less work than
-the ops' default.
+It uses as many threads as torch does.
 """
 
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -22,28 +23,11 @@ class Contender(NamedTuple):
 
 
 class Peer(NamedTuple):
-    module: str
-    ops: str
+    function: str  # MODULE.NAME in this package. The module is imported late, since its library may be missing.
     devices: tuple[str, ...] = ("cpu",)
-    suffix: str = ""  # of the function's name, after the op's
 
 
 BOTH = ("cpu", "cuda")
-PEERS = {
-    "torchvision": Peer(
-        "with_torchvision", "box_iou match encode decode multibox_loss nms detect multiclass_nms", BOTH
-    ),
-    "torchvision_offset": Peer("with_torchvision", "batched_nms", BOTH, "_by_offset"),
-    "torchvision_loop": Peer("with_torchvision", "batched_nms", BOTH, "_by_loop"),
-    "compiled": Peer("with_compile", "box_iou match encode decode mine_hard_negatives multibox_loss", BOTH),
-    "compiled_topk": Peer("with_compile", "mine_hard_negatives multibox_loss", suffix="_by_topk"),
-    "compiled_front": Peer("with_compile", "detect", ("cuda",)),
-    "dali": Peer("with_dali", "match"),
-    "openvino": Peer("with_openvino", "nms batched_nms multiclass_nms detect"),
-    "lsnms": Peer("with_lsnms", "nms batched_nms"),
-    "powerboxes": Peer("with_powerboxes", "nms box_iou"),
-    "powerboxes_rtree": Peer("with_powerboxes", "nms batched_nms", suffix="_by_rtree"),
-}
 
 
 def as_padded(items: Tensor | list[Tensor]) -> Tensor:
@@ -62,13 +46,14 @@ def shifted_apart(boxes: Tensor, idxs: Tensor) -> Tensor:
     return boxes + torch.stack([idxs % per_row, idxs // per_row], 1).repeat(1, 2) * (boxes.max() - boxes.min() + 1)
 
 
-def with_backward(loss: Callable[..., Any], logits: Tensor, offsets: Tensor, *targets: Any) -> Contender:
-    """Runs to both terms and both gradients."""
-    leaves = logits.detach().requires_grad_(), offsets.detach().requires_grad_()
+def with_backward(loss: Callable[..., Any], *args: Any, differentiable: int = 2) -> Contender:
+    """Runs to the loss's terms, and to the gradients of their sum in the first ``differentiable`` arguments."""
+    leaves = [tensor.detach().requires_grad_() for tensor in args[:differentiable]]
 
     def run() -> tuple[Tensor, ...]:
-        classification, localization = loss(*leaves, *targets)
-        gradients = torch.autograd.grad(classification + localization, leaves)
-        return classification.detach(), localization.detach(), *gradients
+        result = loss(*leaves, *args[differentiable:])
+        terms, total = ([result], result) if isinstance(result, Tensor) else (result, reduce(add, result))
+        gradients = torch.autograd.grad(total.sum() if total.ndim else total, leaves)
+        return *(term.detach() for term in terms), *gradients
 
     return Contender(run)
