@@ -10,12 +10,13 @@ from PIL import Image
 
 from ssd_detector import Detector, UserError, predict
 from ssd_detector.drawing.boxes import class_colour, draw_detections
+from ssd_detector.inference.options import DetectionOptions
 from ssd_detector.inference.prediction import predict_stream
 
 
 @pytest.fixture(scope="module")
 def detector(weights):
-    return Detector(weights, device="cpu", score_threshold=0.3)
+    return Detector(weights, device="cpu")
 
 
 def assert_same(actual, expected):
@@ -67,6 +68,7 @@ def test_a_large_jpeg_keeps_its_own_pixels(detector, photo, tmp_path):
     photo(size=(1603, 1201)).save(tmp_path / "large.jpg", exif=exif, quality=95)
     with Image.open(tmp_path / "large.jpg") as opened:
         reduced, whole = predict(detector, [tmp_path / "large.jpg", opened])
+    assert (reduced["width"], reduced["height"]) == (1201, 1603)
     torch.testing.assert_close(reduced["boxes"][0], whole["boxes"][0], rtol=0, atol=8)
     torch.testing.assert_close(reduced["scores"][0], whole["scores"][0], rtol=0, atol=0.05)
 
@@ -95,14 +97,15 @@ def test_json_lines(ssd, weights, detector, photo, tmp_path):
     lines = [json.loads(line) for line in out]
     assert (status, err) == (0, [])
     assert [line["image"] for line in lines] == [str(tmp_path / "a.jpg"), str(tmp_path / "b/été 图.PNG")]
-    assert list(lines[1]) == ["image", "boxes", "scores", "labels", "names"]
+    assert list(lines[1]) == ["image", "width", "height", "boxes", "scores", "labels", "names"]
+    assert (lines[1]["width"], lines[1]["height"]) == photo().size
     assert_same(lines[1], detector([photo()])[0])
 
 
 def test_no_detections(ssd, weights, photo, tmp_path):
     photo().save(path := tmp_path / os.fsdecode(b"caf\xe9.jpg"))
     arguments = ("predict", weights, path, "--score-threshold", "1")
-    assert ssd(*arguments) == (0, [f"{tmp_path}/caf\\udce9.jpg: nothing found"], [])
+    assert ssd(*arguments) == (0, [f"{tmp_path}/caf\\xe9.jpg: nothing found"], [])
     line = json.loads(ssd(*arguments, "--json", "--out", tmp_path)[1][0])
     assert line["boxes"] == line["scores"] == line["labels"] == line["names"] == []
 
@@ -140,20 +143,52 @@ def test_drawings_replace_neither_originals_nor_each_other(detector, photo, tmp_
     for _ in range(2):  # The second run must not take the drawings for input.
         results = predict(detector, tmp_path, out=tmp_path)
         assert [result["drawn"] for result in results] == [
-            str(tmp_path / f"{stem}.detections.jpg") for stem in ("a-2", "a", "a-2-2", "sub/a")
+            str(tmp_path / f"{stem}.detections.jpg") for stem in ("a-2", "a", "a-3", "sub/a")
         ]
     assert [(tmp_path / name).read_bytes() for name in names] == originals
     drawn = np.array(Image.open(results[2]["drawn"]), dtype=float)
     assert np.abs(drawn - np.array(photo(2))).max() > 100
 
 
-def test_a_drawing_that_cannot_be_saved_fails_the_command(ssd, weights, photo, tmp_path):
-    photo().save(tmp_path / "a.jpg")
-    (tmp_path / "a.detections.jpg").mkdir()
-    status, _, err = ssd("predict", weights, tmp_path / "a.jpg", "--out", tmp_path)
-    assert status == 1
-    assert len(err) == 1
-    assert "a.detections.jpg" in err[0]
+def test_a_users_picture_with_a_drawings_name_is_kept(detector, photo, tmp_path):
+    for name in ("a.jpg", "a.detections.jpg"):
+        photo().save(tmp_path / name)
+    (result,) = predict(detector, tmp_path, out=tmp_path)
+    assert result["drawn"] == str(tmp_path / "a-2.detections.jpg")
+    assert (tmp_path / "a.detections.jpg").read_bytes() == (tmp_path / "a.jpg").read_bytes()
+
+
+def test_a_drawing_that_cannot_be_saved_fails_the_command_but_not_the_others(ssd, weights, photo, tmp_path):
+    for name in ("a.jpg", "b" * 250 + ".jpg", "c.jpg"):
+        photo().save(tmp_path / name)
+    (tmp_path / "out/a.detections.jpg").mkdir(parents=True)
+    status, out, err = ssd("predict", weights, tmp_path, "--out", tmp_path / "out", "--json")
+    assert (status, len(err)) == (1, 2)
+    assert "a.detections.jpg (Is a directory)" in err[0]
+    assert ["drawn" in json.loads(line) for line in out] == [False, False, True]
+    assert sorted(os.listdir(tmp_path / "out")) == ["a.detections.jpg", "c.detections.jpg"]
+
+
+def test_a_picture_too_wide_for_jpeg_is_drawn_as_png(detector, photo, tmp_path):
+    (result,) = predict(detector, photo(size=(66_000, 4)), out=tmp_path, score_threshold=1)
+    assert Image.open(result["drawn"]).size == (66_000, 4)
+
+
+def test_names_cannot_steer_the_terminal_and_a_pipe_does_not_hang(ssd, weights, photo, tmp_path):
+    photo().save(tmp_path / "a\x1b[2J.jpg")
+    os.mkfifo(pipe := tmp_path / "b\x1b[2J.mp4")
+    status, out, err = ssd("predict", weights, tmp_path, pipe)
+    assert (status, len(out), len(err)) == (1, 1, 2)
+    assert "\x1b" not in "".join(out + err)
+
+
+@pytest.mark.parametrize("options", [{}, {"score_threshold": 0.05}, {"max_detections": 1}, {"tile": 100}])
+def test_a_detector_and_its_file_agree(weights, detector, photo, options):
+    (expected,) = predict(weights, photo(), device="cpu", **options)
+    configured = Detector(weights, device="cpu", **options)
+    for found in (*predict(detector, photo(), **options), *predict(configured, photo()), *configured([photo()])):
+        assert_same(found, expected)
+    assert detector.options == DetectionOptions()
 
 
 @pytest.mark.parametrize(
@@ -162,7 +197,9 @@ def test_a_drawing_that_cannot_be_saved_fails_the_command(ssd, weights, photo, t
         (np.zeros((3, 50, 60), np.uint8), {}, r"got ndarray \[3, 50, 60\]"),
         (None, {}, "got NoneType"),
         ([], {"batch_size": 0}, "got 0"),
-        ([], {"score_threshold": 0.5}, "give score_threshold when you create it"),
+        ([], {"batch_size": 10**9}, "must be 1 to 1024"),
+        ([], {"device": "cpu"}, "give device when you create it"),
+        ([], {"score_treshold": 0.5}, "unknown option 'score_treshold'"),
     ],
 )
 def test_mistakes(detector, sources, options, message):

@@ -1,62 +1,188 @@
 import json
+import os
 import sys
+from fractions import Fraction
 
-import cv2
+import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from ssd_detector import predict
-from ssd_detector.inference.video import VideoReader
+from ssd_detector import UserError, predict, predict_stream
+from ssd_detector.inference.video import read_video
 
 
-def write_video(path, pictures, codec="FFV1"):
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), 12, pictures[0].size)
-    for picture in pictures:
-        writer.write(np.array(picture)[..., ::-1].copy())
-    writer.release()
+def write_video(path, pictures, codec="libx264", *, rate=12, stamps=None, sound=0, turn=None, options=None):
+    """`stamps` are in frames, `sound` is in seconds, and `turn` is an angle and a horizontal flip."""
+    with av.open(str(path), "w", options=options) as container:
+        video = container.add_stream(codec, rate, options={"g": "10"})
+        video.bit_rate = 0 if codec == "libx264" else 2_000_000
+        video.width, video.height = pictures[0].size
+        video.pix_fmt = {"ffv1": "bgr0", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
+        if turn:
+            video.set_display_rotation(turn[0], hflip=turn[1])
+        audio = container.add_stream("aac", 8000, layout="mono") if sound else None
+        for stamp, picture in zip(stamps or range(len(pictures)), pictures, strict=True):
+            frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
+            frame.pts, frame.time_base = stamp, 1 / Fraction(rate)
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            container.mux([*audio.encode(silence), *audio.encode()])
     return path
+
+
+def read(path):
+    """The frames, and the error that follows them."""
+    frames = []
+    try:
+        for frame, pixels in read_video(str(path)):
+            frames.append((frame, pixels.permute(1, 2, 0).numpy()))
+    except UserError as error:
+        return frames, str(error)
+    return frames, None
+
+
+def packet_places(path):
+    with av.open(str(path)) as container:
+        return [(packet.pos, packet.size) for packet in container.demux(video=0) if packet.size]
+
+
+def looks_like(pixels, picture):
+    return pixels.shape[1::-1] == picture.size and np.median(np.abs(pixels - np.array(picture, dtype=float))) < 10
+
+
+@pytest.fixture(scope="module")
+def pictures(photo):
+    return [photo(seed, (64, 48)) for seed in range(60)]
 
 
 def test_frames_equal_their_pictures(weights, photo, tmp_path):
     pictures = [photo(seed) for seed in range(6)]
-    results = predict(weights, write_video(tmp_path / "lossless.mkv", pictures))
-    assert [result["frame"] for result in results] == list(range(6))
+    results = predict(weights, write_video(tmp_path / "lossless.mkv", pictures, "ffv1", rate=10))
+    assert [(result["frame"], result["time"]) for result in results] == [(number, number / 10) for number in range(6)]
     for result, expected in zip(results, predict(weights, pictures), strict=True):
         assert len(expected["boxes"]) > 0
         torch.testing.assert_close(result["boxes"], expected["boxes"])
 
 
-def test_drawn_videos(ssd, weights, photo, tmp_path):
-    clips = {"a": [photo(seed) for seed in range(9)], "été": [photo(9, (64, 96))] * 2}
-    for name, pictures in clips.items():
-        write_video(tmp_path / f"{name}.MP4", pictures, "mp4v")
-    status, out, err = ssd("predict", weights, tmp_path, "--out", tmp_path / "out", "--json", "--max-detections", 1)
-    assert (status, err) == (0, [])
-    assert [json.loads(line)["frame"] for line in out] == [*range(9), 0, 1]
-    for name, pictures in clips.items():
-        drawn = VideoReader(str(tmp_path / "out" / f"{name}.detections.mp4"))
-        assert drawn.frame_rate == 12
-        for frame, picture in zip(drawn, pictures, strict=True):
-            assert np.median(np.abs(frame.permute(1, 2, 0).numpy() - np.array(picture, dtype=float))) < 10
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((f"a.{suffix}", {}) for suffix in ("mp4", "mkv", "avi", "mov", "ts", "flv")),
+        *((f"a.{suffix}", {"sound": 20}) for suffix in ("mp4", "mkv", "ts")),
+        *((f"a.{suffix}", {"stamps": [*range(30), *range(100, 220, 4)]}) for suffix in ("mp4", "mkv", "avi")),
+        *((f"a.{suffix}", {"stamps": range(500, 560)}) for suffix in ("mp4", "mkv", "ts")),
+        ("a.mp4", {"options": {"movflags": "frag_keyframe+empty_moov"}}),
+        ("a.webm", {"codec": "libvpx"}),
+        ("a.wmv", {"codec": "wmv2"}),
+        ("a.mpg", {"codec": "mpeg2video", "rate": 25}),
+    ],
+    ids=str,
+)
+def test_a_sound_file_is_read_whole(pictures, tmp_path, name, options):
+    frames, error = read(write_video(tmp_path / name, pictures, **options))
+    assert error is None
+    assert [frame.number for frame, _ in frames] == list(range(60))
+    assert frames[0][0].time == 0
+    assert looks_like(frames[-1][1], pictures[-1])
 
 
-@pytest.mark.parametrize(("name", "codec", "message"), [("a.mp4", "mp4v", "cannot read"), ("a.avi", "MJPG", "of 20")])
-def test_truncated_video(ssd, weights, photo, tmp_path, name, codec, message):
-    path = write_video(tmp_path / name, [photo(seed) for seed in range(20)], codec)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    photo().save(tmp_path / "z.jpg")
-    status, out, err = ssd("predict", weights, tmp_path)
-    assert status == 1
-    assert out[-1].startswith(str(tmp_path / "z.jpg"))
-    assert err[-1].startswith(f"ssd: {path}: ")
-    assert message in err[-1]
+def test_a_file_trimmed_without_encoding(pictures, tmp_path):
+    """As `ffmpeg -ss 2 -c copy` leaves it: the frames since the last key frame are there, but are not to be shown."""
+    frames, error = read(write_video(tmp_path / "a.mp4", pictures, stamps=range(-25, 35)))
+    assert (len(frames), error) == (35, None)
+    assert looks_like(frames[0][1], pictures[25])
 
 
-def test_without_opencv(ssd, weights, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cv2", None)
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+@pytest.mark.parametrize("kept", [20, 57])
+def test_a_cut_off_file_gives_its_frames_and_then_an_error(pictures, tmp_path, name, kept):
+    path = write_video(tmp_path / name, pictures, "mpeg4", options={"movflags": "faststart"})
+    path.write_bytes(path.read_bytes()[: packet_places(path)[kept][0]])
+    frames, error = read(path)
+    assert len(frames) == kept
+    assert "cut off" in error
+
+
+def test_a_bad_packet_costs_only_its_own_frame(pictures, tmp_path):
+    path = write_video(tmp_path / "a.mov", pictures, "mjpeg")
+    start, size = packet_places(path)[7]
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(size) + content[start + size :])
+    frames, error = read(path)
+    assert [frame.number for frame, _ in frames] == [*range(7), *range(8, 60)]
+    assert "1 damaged" in error
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts"])
+def test_a_hole_in_the_middle_is_reported(pictures, tmp_path, name):
+    path = write_video(tmp_path / name, pictures, options={"cluster_time_limit": "500"})
+    start, stop = (packet_places(path)[index][0] - 20 for index in (23, 27))
+    content = path.read_bytes()
+    path.write_bytes(content[:start] + bytes(stop - start) + content[stop:])
+    frames, error = read(path)
+    assert 45 <= len(frames) < 60
+    assert looks_like(frames[-1][1], pictures[-1])
+    assert "damaged" in error
+
+
+@pytest.mark.parametrize("angle", [0, 90, 180, -90])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_frames_are_turned_as_players_turn_them(pictures, tmp_path, angle, mirrored):
+    ((_, pixels),), _ = read(write_video(tmp_path / "a.mp4", pictures[:1], turn=(angle, mirrored)))
+    upright = pictures[0].rotate(angle, expand=True)
+    assert looks_like(pixels, upright.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else upright)
+
+
+def test_drawn_videos_are_for_browsers_and_keep_their_timing(ssd, weights, pictures, photo, tmp_path):
+    odd_name, odd_rate = os.fsdecode(b"caf\xe9"), Fraction(89917, 1000)
+    write_video(tmp_path / "a.MP4", pictures[:9], rate=odd_rate)
+    write_video(tmp_path / f"{odd_name}.mkv", [photo(9, (65, 97))] * 3, "ffv1", rate=10, stamps=[0, 1, 20])
+    for _ in range(2):  # The second run replaces the drawings of the first.
+        status, out, err = ssd("predict", weights, tmp_path, "--out", tmp_path, "--json", "--score-threshold", 1)
+        assert (status, err) == (0, [])
+        assert [json.loads(line)["frame"] for line in out] == [*range(9), 0, 1, 2]
+    assert len(list(tmp_path.iterdir())) == 4
+
+    with av.open(str(path := tmp_path / "a.detections.mp4")) as container:
+        video = container.streams.video[0]
+        assert (video.codec_context.name, video.pix_fmt) == ("h264", "yuv420p")
+        assert float(video.average_rate) == pytest.approx(odd_rate, rel=1e-3)
+    assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
+    assert [looks_like(pixels, picture) for (_, pixels), picture in zip(read(path)[0], pictures, strict=False)] == [1] * 9
+    assert [frame.time for frame, _ in read(tmp_path / f"{odd_name}.detections.mp4")[0]] == [0, 0.1, 2]
+
+
+def test_a_users_video_is_not_replaced_and_stopping_early_keeps_the_frames_so_far(weights, pictures, tmp_path):
+    source, mine = (write_video(tmp_path / name, pictures) for name in ("a.mp4", "a.detections.mp4"))
+    before = mine.read_bytes()
+    stream = predict_stream(weights, source, out=tmp_path)
+    drawn = [next(stream)["drawn"] for _ in range(3)]
+    stream.close()
+    assert drawn == [str(tmp_path / "a-2.detections.mp4")] * 3
+    assert len(read(drawn[0])[0]) == 3
+    assert mine.read_bytes() == before
+
+
+def test_bad_videos_do_not_stop_the_other_sources(ssd, weights, pictures, tmp_path):
+    (tmp_path / "a.mp4").write_text("not a video")
+    for name in ("b.mp4", "c.mp4"):
+        write_video(tmp_path / name, pictures[:3])
+    (tmp_path / "out/b.detections.mp4").mkdir(parents=True)
+    status, out, err = ssd("predict", weights, tmp_path, "--out", tmp_path / "out")
+    assert (status, len(out), len(err)) == (1, 6, 2)
+    assert "a.mp4: cannot read the video" in err[0]
+    assert "cannot write" in err[1]
+    assert sorted(os.listdir(tmp_path / "out")) == ["b.detections.mp4", "c.detections.mp4"]
+
+
+def test_without_pyav(ssd, weights, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
     (tmp_path / "a.mp4").touch()
     status, _, err = ssd("predict", weights, tmp_path)
-    assert status == 1
-    assert len(err) == 1
+    assert (status, len(err)) == (1, 1)
     assert "[video]" in err[0]

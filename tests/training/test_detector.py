@@ -28,6 +28,16 @@ def test_boxes_are_in_pixels_of_each_picture(model):
     torch.testing.assert_close(tall["boxes"][0], first * torch.tensor([50 / 96, 200 / 64] * 2))
 
 
+@pytest.mark.parametrize(("limit", "count"), [(None, 40 * 40), (10**9, 40 * 40), (1500, 1500)])
+def test_a_dense_scene_is_cut_only_on_request(limit, count):
+    model = SSD(standard_spec("mobilenet", ["a", "b"], input_size=(320, 320), sources=[0]))
+    for head in (*model.score_heads, *model.offset_heads):
+        head.weight.data.zero_()
+    model.score_heads[0].bias.data[2] = 20
+    (found,) = Detector(model, iou_threshold=0.9, max_detections=limit)([PIXELS])
+    assert len(found["boxes"]) == count
+
+
 def test_every_kind_of_picture_gives_the_same_pixels(model):
     detector, tensor = Detector(model), torch.from_numpy(PIXELS).permute(2, 0, 1).contiguous()
     expected = detector.preprocess(PIXELS)[0].float()

@@ -11,7 +11,7 @@ from ssd_detector.cli.val import ScoringOptions
 from ssd_detector.errors import printable
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Options(ScoringOptions):
     """Show what kinds of mistake a detector makes, and which objects it finds hard."""
 

@@ -4,19 +4,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import tyro
+from tyro.conf import Positional, arg
 
-from ssd_detector.inference.options import ThresholdOptions
+from ssd_detector.cli.detecting import ModelOptions
+from ssd_detector.errors import printable
+from ssd_detector.metrics import Caps
 
 
-@dataclass(frozen=True)
-class Options(ThresholdOptions):
+@dataclass(frozen=True, kw_only=True)
+class Options(ModelOptions):
     """Write a detector as one ONNX file, from pixels to final detections."""
 
-    weights: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="WEIGHTS")]
-    """As for `ssd predict`."""
+    weights: Positional[str]
+    """A weights file, another project's SSD300 checkpoint, or coco for torchvision's."""
     out: Path
     """The file to write, ending in .onnx."""
+    max_detections: Annotated[
+        int | None,
+        arg(help=f"The rows of the outputs. By default {Caps.max_detections}, or more after training on crowds."),
+    ] = None
     resize: bool = True
     """Take pictures of any size. Without this they must have the network's input size."""
 
@@ -24,5 +30,5 @@ class Options(ThresholdOptions):
 def run(options: Options) -> int:
     from ssd_detector.tools.export import export
 
-    print(export(**vars(options)))
+    print(printable(export(**options.arguments())))
     return 0

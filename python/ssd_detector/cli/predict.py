@@ -6,32 +6,26 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-import tyro
+from tyro.conf import Positional, arg
 
-from ssd_detector.errors import UserError
-from ssd_detector.inference.options import ThresholdOptions
+from ssd_detector.cli.detecting import RunningOptions
+from ssd_detector.errors import UserError, printable
 
 
-@dataclass(frozen=True)
-class Options(ThresholdOptions):
-    """Detect objects in pictures and video. The exit status is 1 if any source could not be read."""
+@dataclass(frozen=True, kw_only=True)
+class Options(RunningOptions):
+    """Detect objects in pictures and video. The exit status is 1 if anything could not be read or written."""
 
-    weights: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="WEIGHTS")]
-    """A weights file, a torchvision or ssd.pytorch SSD300 checkpoint, or `coco` for torchvision's published model."""
-    sources: Annotated[list[str], tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE...")]
+    sources: Annotated[Positional[list[str]], arg(metavar="SOURCE...")]
     """Pictures, videos and folders of them."""
-    out: Path | None = None
+    out: Annotated[Path | None, arg(metavar="DIR")] = None
     """Draw the detections into this folder, as NAME.detections.jpg or NAME.detections.mp4."""
+    labels: Annotated[Path | None, arg(metavar="DIR")] = None
+    """Write the pictures and their detections into this folder as a YOLO data set. No label file is replaced."""
     json: bool = False
     """Print one line of JSON per picture or frame."""
-    batch_size: int | None = None
-    """Pictures per pass of the network. By default 4 on the CPU and 32 on a GPU."""
-    device: str = "auto"
-    """Such as cpu or cuda:1."""
-    precision: Literal["float32", "auto", "bfloat16", "float16"] = "float32"
-    """`auto` takes a 16-bit type where that is faster, which moves scores slightly."""
 
 
 def run(options: Options) -> int:
@@ -39,16 +33,20 @@ def run(options: Options) -> int:
         raise UserError("name at least one picture, video or folder after the weights")
     from ssd_detector.inference.prediction import predict_stream
 
-    settings = {name: value for name, value in vars(options).items() if name != "json"}
-    failed = False
-    with closing(predict_stream(**settings)) as results:
+    failed = kept = 0
+    with closing(predict_stream(**options.arguments())) as results:
         for result in results:
-            if "error" in result:
-                failed = True
-                print(f"ssd: {result['error']}", file=sys.stderr)
-            else:
+            error = result.pop("error", None)
+            if "boxes" in result:
                 print(_as_json(result) if options.json else _as_text(result), flush=True)
-    return int(failed)
+            if error is not None:
+                failed += 1
+                print(f"ssd: {printable(error)}", file=sys.stderr)
+            elif options.labels is not None and "label_file" not in result:
+                kept += 1
+    if kept:
+        print(f"{kept:,} picture(s) already had labels in {printable(options.labels)}, which are kept", file=sys.stderr)
+    return 1 if failed else 0
 
 
 def _as_json(result: dict[str, Any]) -> str:
@@ -63,5 +61,5 @@ def _as_json(result: dict[str, Any]) -> str:
 def _as_text(result: dict[str, Any]) -> str:
     frame = f" frame {result['frame']}" if "frame" in result else ""
     counts = ", ".join(f"{count} {name}" for name, count in Counter(result["names"]).most_common())
-    drawn = f" -> {result['drawn']}" if "drawn" in result and not result.get("frame") else ""
-    return f"{result['image']}{frame}: {counts or 'nothing found'}{drawn}"
+    drawn = f" -> {result['drawn']}" if "drawn" in result and not result.get("time") else ""
+    return printable(f"{result['image']}{frame}: {counts or 'nothing found'}{drawn}")

@@ -45,3 +45,9 @@ def stretch(pixels: Tensor, size: tuple[int, int], *, antialias: bool) -> Tensor
 def stack_channels_last(pixels: Sequence[Tensor]) -> Tensor:
     """Stack ``[3, H, W]`` pictures in the memory order that convolutions are fastest in."""
     return torch.stack([picture.permute(1, 2, 0) for picture in pixels]).permute(0, 3, 1, 2)
+
+
+def as_bytes(pixels: Tensor) -> np.ndarray:
+    """Give ``[H, W, 3]`` uint8 for ``[3, H, W]`` in 0-255."""
+    whole = pixels.round().clamp(0, 255).byte() if pixels.is_floating_point() else pixels
+    return whole.permute(1, 2, 0).contiguous().cpu().numpy()

@@ -1,53 +1,42 @@
 """From pictures to detections, with a trained model."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
-import ssd_ext
-from ssd_detector.data.images import upright_rgb
+from ssd_detector.data.pixels import Picture, as_pixels
+from ssd_detector.data.pixels import stack_channels_last as stack_channels_last
+from ssd_detector.data.pixels import stretch as stretch
 from ssd_detector.errors import UserError
-from ssd_detector.hardware import Precision, autocast, choose_device, choose_dtype
+from ssd_detector.hardware import Precision
+from ssd_detector.inference import tiles
+from ssd_detector.inference.onnx_model import OnnxModel
+from ssd_detector.inference.options import CPU_BATCH_SIZE, GPU_BATCH_SIZE, MAX_BATCH_SIZE, DetectionOptions
+from ssd_detector.inference.torch_model import TorchModel
 from ssd_detector.model.network import SSD
+from ssd_detector.model.spec import ModelSpec
 from ssd_detector.model.weights import load_weights
 
-Picture = Image.Image | np.ndarray | Tensor
-
-
-@dataclass(frozen=True)
-class Postprocessing:
-    """The options of :func:`ssd_ext.detect`."""
-
-    score_threshold: float = 0.01
-    iou_threshold: float = 0.45
-    top_k: int = 400
-    max_detections: int = 200
-
-    def __post_init__(self) -> None:
-        for name in ("score_threshold", "iou_threshold"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise UserError(f"{name} must be between 0 and 1, got {getattr(self, name)}")
-        for name in ("top_k", "max_detections"):
-            if getattr(self, name) < 1:
-                raise UserError(f"{name} must be at least 1, got {getattr(self, name)}")
+_OPTIONS = tuple(field.name for field in fields(DetectionOptions))
 
 
 class Detector:
     """A model ready for inference: ``Detector("best.safetensors")([picture])``.
 
     Args:
-        weights: a weights file, a foreign SSD300 checkpoint, ``"coco"``, or a model, which is copied.
+        weights: a weights file, an exported ``.onnx`` file, a foreign SSD300 checkpoint, ``"coco"``, or a model, which
+            is copied.
         device: by default CUDA if present, else the CPU.
         precision: of the network. ``"auto"`` takes a 16-bit type where that is faster.
         cuda_graph: on CUDA, record network and ``detect`` once per batch size and replay them as one graph.
             Such a detector must be called from one thread at a time.
-        postprocessing: any of the fields of :class:`Postprocessing`.
+        options: any of the fields of :class:`DetectionOptions`. One that is left out, or ``None``, gets the default of
+            whatever uses the detector, so a detector gives the same results as its file does.
     """
 
     def __init__(
@@ -57,17 +46,43 @@ class Detector:
         device: str | torch.device | None = None,
         precision: Precision = "float32",
         cuda_graph: bool = False,
-        **postprocessing: float,
+        **options: Any,
     ) -> None:
-        self.postprocessing = Postprocessing(**postprocessing)  # type: ignore[arg-type]
-        self.device = choose_device(device)
-        self.dtype = choose_dtype(precision, self.device)
-        model = weights if isinstance(weights, SSD) else load_weights(weights)
-        self.spec = model.spec
-        self.class_names = model.spec.class_names
-        self.network = model.for_inference().to(self.device)
-        self._replays = cuda_graph and self.device.type == "cuda"
-        self._graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, Tensor, ssd_ext.Detections]] = {}
+        self.model: TorchModel | OnnxModel
+        if isinstance(weights, SSD):
+            self.model = TorchModel(weights, device, precision, cuda_graph)
+        elif Path(weights).suffix.lower() == ".onnx":
+            self.model = OnnxModel(Path(weights).expanduser(), device, precision)
+        else:
+            self.model = TorchModel(load_weights(weights), device, precision, cuda_graph)
+        self.class_names, self.device, self.dtype = self.model.class_names, self.model.device, self.model.dtype
+        self.batch_size = CPU_BATCH_SIZE if self.device.type == "cpu" else GPU_BATCH_SIZE
+        self._defaults: dict[str, Any] = {}
+        self._chosen: dict[str, Any] = {}
+        self._choose(options)
+
+    @property
+    def network(self) -> SSD:
+        if isinstance(self.model, OnnxModel):
+            raise UserError("this needs the weights themselves, not an exported ONNX file")
+        return self.model.network
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.network.spec
+
+    def with_options(self, **options: Any) -> "Detector":
+        """A detector that shares this one's model, and has these fields of :class:`DetectionOptions` changed."""
+        changed = copy.copy(self)
+        changed._choose(options)
+        return changed
+
+    def with_defaults(self, **defaults: Any) -> "Detector":
+        """As :meth:`with_options`, but only for the options that neither the user nor the model has chosen."""
+        changed = copy.copy(self)
+        changed._defaults = defaults | self._defaults
+        changed._choose({})
+        return changed
 
     def __call__(self, pictures: Sequence[Picture]) -> list[dict[str, Tensor]]:
         """Detect in one batch of pictures; see :meth:`preprocess` and :meth:`run`."""
@@ -75,7 +90,7 @@ class Detector:
         return self.run([pixels for pixels, _ in prepared], [size for _, size in prepared])
 
     def preprocess(self, picture: Picture) -> tuple[Tensor, tuple[int, int]]:
-        """Stretch a picture to the input size. Safe to call from several threads.
+        """Make a picture ready for :meth:`run`. Safe to call from several threads.
 
         Args:
             picture: a PIL image, or RGB as an ``[H, W, 3]`` array or ``[3, H, W]`` tensor; uint8, or floating in 0-1.
@@ -84,10 +99,12 @@ class Detector:
             ``[3, h, w]`` pixels in 0-255, and the picture's own height and width.
         """
         pixels = as_pixels(picture)
-        size = (pixels.shape[1], pixels.shape[2])
-        return stretch(pixels, self.spec.input_size, antialias=self.spec.preprocessing.antialias), size
+        return self.resize(pixels), (pixels.shape[1], pixels.shape[2])
 
-    @torch.no_grad()
+    def resize(self, pixels: Tensor) -> Tensor:
+        """Stretch ``[3, H, W]`` pixels in 0-255 to the input size, unless they are to be cut into tiles."""
+        return pixels if self.options.tile else self.model.resize(pixels)
+
     def run(self, pixels: Sequence[Tensor], sizes: Sequence[tuple[int, int]]) -> list[dict[str, Tensor]]:
         """Detect in preprocessed pictures.
 
@@ -95,64 +112,57 @@ class Detector:
             Per picture, on the CPU and best first: ``boxes`` in pixels of a picture of that height and width,
             ``scores``, and ``labels`` from 1.
         """
-        if not pixels:
-            return []
-        batch = stack_channels_last(pixels).to(self.device, non_blocking=True)
-        found = ssd_ext.Detections(*(part.cpu() for part in (self._replay if self._replays else self._detect)(batch)))
-        scale = (torch.tensor(sizes) / torch.tensor(self.spec.input_size)).flip(1).repeat(1, 2)
-        limit = torch.tensor(sizes).flip(1).repeat(1, 2)  # rounding must not push a box over the edge
-        return found._replace(boxes=(found.boxes * scale[:, None]).minimum(limit[:, None])).to_list()
+        if self.options.tile:
+            return [self._run_in_tiles(picture) for picture in pixels]
+        return self._run_whole(pixels, sizes)
 
-    def _detect(self, batch: Tensor) -> ssd_ext.Detections:
-        with autocast(self.device, self.dtype):
-            logits, offsets = self.network(batch)
-        options = asdict(self.postprocessing)
-        return ssd_ext.detect(logits, offsets, self.network.priors, image_size=self.spec.input_size, **options)
+    def _choose(self, options: dict[str, Any]) -> None:
+        if unknown := [name for name in options if name not in _OPTIONS]:
+            raise UserError(f"unknown option {unknown[0]!r}; a detector's options are {', '.join(_OPTIONS)}")
+        self._chosen = self._chosen | {name: value for name, value in options.items() if value is not None}
+        self.options = DetectionOptions(**self._defaults | self.model.defaults | self._chosen)
+        self.model.check(self.options)
 
-    def _replay(self, batch: Tensor) -> ssd_ext.Detections:
-        key = (len(batch), batch.dtype, self.postprocessing)
-        with torch.cuda.device(self.device):
-            if key not in self._graphs:
-                graph, stream, recorded = torch.cuda.CUDAGraph(), torch.cuda.Stream(), batch.clone()
-                stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(stream):
-                    self._detect(recorded)  # cuDNN chooses its algorithms on a first call, which cannot be recorded
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    self._graphs[key] = (graph, recorded, self._detect(recorded))
-            graph, recorded, found = self._graphs[key]
-            recorded.copy_(batch)
-            graph.replay()
-        return found
+    def _run_whole(self, pixels: Sequence[Tensor], sizes: Sequence[tuple[int, int]]) -> list[dict[str, Tensor]]:
+        results = []
+        detections = self.model.detect(pixels, self.options) if pixels else []
+        for found, resized, (height, width) in zip(detections, pixels, sizes, strict=True):
+            extent = torch.tensor([width, height] * 2)
+            scale = extent / torch.tensor([resized.shape[2], resized.shape[1]] * 2)
+            boxes = (found["boxes"] * scale).minimum(extent)  # rounding must not push a box over the edge
+            # Copies, or each result would keep its whole padded batch alive.
+            results.append({"boxes": boxes, "scores": found["scores"].clone(), "labels": found["labels"].clone()})
+        return results
+
+    def _run_in_tiles(self, pixels: Tensor) -> dict[str, Tensor]:
+        windows = tiles.windows(pixels.shape[1], pixels.shape[2], self.options.tile)
+        detections = []
+        for start in range(0, len(windows), self.batch_size):
+            crops = [pixels[:, y1:y2, x1:x2] for x1, y1, x2, y2 in windows[start : start + self.batch_size]]
+            sizes = [(crop.shape[1], crop.shape[2]) for crop in crops]
+            detections += self._run_whole([self.model.resize(crop) for crop in crops], sizes)
+        merged = tiles.merge(detections, windows, self.options.iou_threshold)
+        # A default cap is for one pass of the network. Only the user's own is for the whole picture.
+        return {name: part[: self._chosen.get("max_detections")] for name, part in merged.items()}
 
 
-def as_pixels(picture: Picture) -> Tensor:
-    """Give ``[3, H, W]`` RGB in 0-255: uint8, or float32 if the picture was floating."""
-    if isinstance(picture, Image.Image):
-        pixels = torch.from_numpy(np.array(upright_rgb(picture))).permute(2, 0, 1)
-    elif isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.shape[2] == 3:
-        pixels = torch.from_numpy(picture.copy()).permute(2, 0, 1)
-    elif isinstance(picture, Tensor) and picture.ndim == 3 and picture.shape[0] == 3:
-        pixels = picture
+Weights = str | Path | SSD | Detector
+
+
+def as_detector(weights: Weights, *, batch_size: int | None = None, **options: Any) -> Detector:
+    """A detector with these arguments of :class:`Detector`. One that is ready keeps the options not named here."""
+    if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_SIZE:
+        raise UserError(f"batch_size must be 1 to {MAX_BATCH_SIZE}, got {batch_size}")
+    options = {name: value for name, value in options.items() if value is not None}
+    if not isinstance(weights, Detector):
+        detector = Detector(weights, **options)
+    elif fixed := [name for name in ("device", "precision", "cuda_graph") if name in options]:
+        raise UserError(f"a Detector's model is already loaded; give {', '.join(fixed)} when you create it")
     else:
-        got = f"{type(picture).__name__} {list(getattr(picture, 'shape', []))}"
-        raise UserError(f"a picture is a PIL image, an [H, W, 3] array or a [3, H, W] tensor, got {got}")
-    if not pixels.numel() or not (pixels.is_floating_point() or pixels.dtype == torch.uint8):
-        raise UserError(f"a picture needs uint8 or floating pixels, got {pixels.dtype} {list(pixels.shape)}")
-    if not pixels.is_floating_point():
-        return pixels
-    if (peak := float(pixels.max())) > 2:  # leaves room for the overshoot of bicubic resampling
-        raise UserError(f"a picture of floating pixels must be in 0-1, got values up to {peak:g}")
-    return pixels.float() * 255
+        detector = weights.with_options(**options)
+    detector.batch_size = batch_size or detector.batch_size
+    return detector
 
 
-def stretch(pixels: Tensor, size: tuple[int, int], *, antialias: bool) -> Tensor:
-    """Resample ``[3, H, W]`` bilinearly. Antialiased bytes stay bytes on the CPU, which has a fast kernel for them."""
-    if not (antialias and pixels.is_cpu):
-        pixels = pixels.float()
-    batch = pixels.permute(1, 2, 0)[None].permute(0, 3, 1, 2)  # strides that torch recognises as channels-last
-    return functional.interpolate(batch, size, mode="bilinear", antialias=antialias)[0]
-
-
-def stack_channels_last(pixels: Sequence[Tensor]) -> Tensor:
-    """Stack ``[3, H, W]`` pictures in the memory order that convolutions are fastest in."""
-    return torch.stack([picture.permute(1, 2, 0) for picture in pixels]).permute(0, 3, 1, 2)
+def Postprocessing() -> DetectionOptions:  # until benchmarks/end_to_end.py has moved to DetectionOptions
+    return DetectionOptions(score_threshold=0.01, top_k=400, max_detections=200)

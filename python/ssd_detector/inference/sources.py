@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from ssd_detector.data.images import IMAGE_SUFFIXES
+from ssd_detector.data.pixels import as_pixels
+from ssd_detector.data.walk import walk
 from ssd_detector.errors import UserError
-from ssd_detector.inference.detector import as_pixels
-from ssd_detector.inference.video import VIDEO_SUFFIXES, VideoReader
+from ssd_detector.inference.video import VIDEO_SUFFIXES, Frame, read_video
 
-# Drawn files carry this before their suffix, so that they can neither replace an original nor be taken for one.
-DRAWN_MARK = ".detections"
 # Pillow cannot read a phone's HEIC photographs, but a folder of them deserves a report, not silence.
 _SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}
 
@@ -24,34 +23,24 @@ _SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}
 class Item:
     """One picture to detect in, or one source that could not be read."""
 
-    name: str | None  # the path, or None for a picture in memory
-    drawn_stem: Path = Path()  # where its drawing goes within the output folder
+    path: str | None  # None for a picture in memory
+    stem: Path = Path()  # its subfolder within the source and its name, after which outputs are named
     pixels: Tensor | None = None  # [3, H, W] in 0-255; None for an image file, which is decoded later
-    frame: int | None = None
-    frame_rate: float = 0
+    size: tuple[int, int] | None = None  # height and width, once known
+    frame: Frame | None = None
+    is_last_frame: bool = False
     error: str | None = None
 
 
 def read_items(sources: Any) -> Iterator[Item]:
-    """Walk the sources in order. Every source gets a ``drawn_stem`` of its own."""
-    taken: dict[str, int] = {}
-
-    def unique(stem: Path) -> Path:
-        key = str(stem).casefold()  # some file systems ignore case
-        taken[key] = taken.get(key, 0) + 1
-        return stem if taken[key] == 1 else unique(stem.with_name(f"{stem.name}-{taken[key]}"))
-
+    """Go through the sources in order."""
     for position, source in enumerate(_flatten(sources)):
         if not isinstance(source, str | os.PathLike):
-            yield Item(None, unique(Path(str(position))), _copy_pixels(source))
+            yield Item(None, Path(str(position)), _copy_pixels(source))
             continue
-        for entry in _list_files(os.path.expanduser(source)):
-            if isinstance(entry, Item):
-                yield entry
-                continue
-            path, relative = entry
-            stem = unique(relative.with_suffix(""))
-            yield from _frames(path, stem) if relative.suffix.lower() in VIDEO_SUFFIXES else [Item(path, stem)]
+        for item in _list_files(os.path.expanduser(source)):
+            is_video = item.error is None and _suffix(str(item.path)) in VIDEO_SUFFIXES
+            yield from _frames(item) if is_video else [item]
 
 
 def _flatten(sources: Any) -> Iterator[Any]:
@@ -68,38 +57,39 @@ def _copy_pixels(picture: Any) -> Tensor:
     return as_pixels(picture.detach().to("cpu", copy=True) if isinstance(picture, Tensor) else picture)
 
 
-def _list_files(source: str) -> list[tuple[str, Path] | Item]:
-    """Each file's path and its name within the source, or an item that says what is wrong."""
-    if not os.path.exists(source):
-        return [Item(source, error=f"{source}: no such file or folder")]
+def _list_files(source: str) -> list[Item]:
+    if os.path.isfile(source):
+        return [Item(source, Path(Path(source).stem))]
     if not os.path.isdir(source):
-        return [(source, Path(Path(source).name))]
-
-    entries: list[tuple[str, Path] | Item] = []
-
-    def report(error: OSError) -> None:
-        entries.append(Item(error.filename, error=f"{error.filename}: cannot list the folder ({error.strerror})"))
-
-    visited = set()  # links may lead in a circle
-    for folder, subfolders, names in os.walk(source, onerror=report, followlinks=True):
-        visited.add(os.path.realpath(folder))
-        subfolders[:] = sorted(
-            name for name in subfolders if name[0] != "." and os.path.realpath(Path(folder, name)) not in visited
-        )
-        within = Path(folder).relative_to(source)
-        entries += [(os.path.join(folder, name), within / name) for name in sorted(names) if _is_original(name)]
-    return entries or [Item(source, error=f"{source}: no pictures or video in this folder")]
+        reason = "is not a regular file" if os.path.exists(source) else "no such file or folder"
+        return [Item(source, error=f"{source}: {reason}")]
+    found = walk(source)
+    items = [
+        Item(path, Path(path).relative_to(source).with_suffix("")) for path in found.files if _suffix(path) in _SUFFIXES
+    ]
+    items += [
+        Item(path, error=f"{path}: {reason}")
+        for path, reason in found.unreadable.items()
+        if _suffix(path) in _SUFFIXES or os.path.isdir(path)
+    ]
+    return items or [Item(source, error=f"{source}: no pictures or video in this folder")]
 
 
-def _is_original(name: str) -> bool:
-    stem, suffix = os.path.splitext(name.lower())
-    return suffix in _SUFFIXES and name[0] != "." and not stem.endswith(DRAWN_MARK)
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
-def _frames(path: str, stem: Path) -> Iterator[Item]:
+def _frames(video: Item) -> Iterator[Item]:
+    """Each frame waits for the next, so that the last one can be marked."""
+    waiting, damage = None, None
     try:
-        video = VideoReader(path)
-        for frame, pixels in enumerate(video):
-            yield Item(path, stem, pixels, frame, video.frame_rate)
+        for frame, pixels in read_video(str(video.path)):
+            if waiting is not None:
+                yield waiting
+            waiting = replace(video, pixels=pixels, frame=frame)
     except UserError as error:
-        yield Item(path, error=str(error))
+        damage = replace(video, error=str(error))
+    if waiting is not None:
+        yield replace(waiting, is_last_frame=True)
+    if damage is not None:
+        yield damage

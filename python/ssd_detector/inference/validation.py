@@ -1,130 +1,163 @@
-"""Run a detector over labelled images and score what it finds."""
+"""Run a detector over labelled pictures and score what it finds."""
 
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from rich.console import Console
 from rich.progress import track
 
 from ssd_detector.atomic import write_atomically
-from ssd_detector.data import Dataset, Sample, load_split, print_problems
-from ssd_detector.data.images import load_image
-from ssd_detector.data.loading import DataPath
-from ssd_detector.errors import UserError
-from ssd_detector.hardware import Precision, reusing_memory
-from ssd_detector.inference.detector import Detector
-from ssd_detector.metrics import Scores, score_detections
+from ssd_detector.data import Data, DataOptions, Dataset, Sample, load_split, print_problems
+from ssd_detector.errors import UserError, printable
+from ssd_detector.inference.detector import Detector, Weights, as_detector
+from ssd_detector.inference.options import SCORING_THRESHOLD
+from ssd_detector.inference.sources import Item
+from ssd_detector.inference.stream import detect_items
+from ssd_detector.metrics import Caps, Scores, score_detections
 from ssd_detector.metrics.classes import match_classes
-from ssd_detector.metrics.results import coco_results
+from ssd_detector.metrics.results import coco_results, image_ids
 from ssd_detector.metrics.tables import ImageDetections
 
-Weights = str | Path | Detector
+_RESULT_KEYS = {"image_id", "category_id", "bbox", "score"}
 
 
 def validate(
-    weights: Weights,
-    data: DataPath,
-    *,
-    split: str | None = None,
-    coco_json: str | Path | None = None,
-    batch_size: int | None = None,
-    device: str | None = None,
-    precision: Precision = "float32",
-    **postprocessing: float,
+    weights: Weights, data: Data, *, split: str | None = None, coco_json: str | Path | None = None, **options: Any
 ) -> Scores:
     """Score a detector on one split. Its classes are matched to the data's by name.
 
     Args:
-        weights: a weights file, ``"coco"``, or a :class:`Detector`, which keeps its own device and settings.
-        split: by default ``val``, or else ``test``.
+        weights: anything that :class:`Detector` takes, or a ready detector.
+        data: a data set's path, a :class:`Dataset`, or several of these, which are joined.
+        split: by default ``val``, or else ``test``, without any pictures that the model was trained on.
         coco_json: a file for the detections, in COCO's results format.
-        postprocessing: any of the fields of :class:`~ssd_detector.inference.detector.Postprocessing`.
+        options: those of :class:`Detector` and of :class:`DataOptions`, and ``batch_size``. See :func:`for_scoring`.
     """
-    if coco_json is not None:
-        coco_json = _results_path(coco_json)
-    detector = as_detector(weights, device=device, precision=precision, **postprocessing)
-    dataset = load_split(data, split)
-    samples, detections = detect_in_split(detector, dataset, batch_size)
-    if coco_json is not None:
-        write_atomically(coco_json, json.dumps(coco_results(samples, detections, dataset.class_names)).encode())
+    results_path = None if coco_json is None else _results_path(coco_json)
+    detector, dataset = prepare_scoring(weights, data, split, **options)
+    if results_path is not None:
+        image_ids(dataset.split("all"))  # refuses ids that collide
+        if dataset.holds(results_path):
+            raise UserError(f"{results_path} is a file of the data set; name another file")
+    samples, detections = detect_in_split(detector, dataset)
+    if results_path is not None:
+        results_path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(results_path, json.dumps(coco_results(samples, detections, dataset.class_names)).encode())
     return score_detections(samples, detections, dataset.class_names)
 
 
-def as_detector(weights: Weights, **settings: Any) -> Detector:
-    return weights if isinstance(weights, Detector) else Detector(weights, **settings)
+def prepare_scoring(weights: Weights, data: Data, split: str | None, **options: Any) -> tuple[Detector, Dataset]:
+    """The detector and the one split that the arguments of :func:`validate` stand for."""
+    reading = {field.name: options.pop(field.name, None) for field in fields(DataOptions)}
+    detector = as_detector(weights, **options)
+    dataset = load_split(data, split, **reading)
+    print_problems(dataset.problems)
+    dataset = _held_out(dataset, detector, is_named=split is not None)
+    detector = for_scoring(detector, dataset.split("all"))
+    caps, used = Caps.of(dataset.split("all")), detector.options
+    if used.max_detections == caps.max_detections > Caps.max_detections:
+        _say(f"The pictures are crowded, so up to {used.max_detections:,} detections are kept in each")
+    if (
+        used.score_threshold == detector.model.defaults.get("score_threshold")
+        and used.score_threshold > SCORING_THRESHOLD
+    ):
+        _say(
+            f"warning: this file was exported to keep only scores above {used.score_threshold:g}, which lowers AP; "
+            f"to compare it with its weights, export with --score-threshold {SCORING_THRESHOLD}"
+        )
+    return detector, dataset
+
+
+def for_scoring(detector: Detector, samples: Sequence[Sample]) -> Detector:
+    """The detector with the defaults that AP needs: a low threshold, and caps that leave room for these pictures."""
+    caps = Caps.of(samples)
+    return detector.with_defaults(
+        score_threshold=SCORING_THRESHOLD, top_k=caps.top_k, max_detections=caps.max_detections
+    )
+
+
+def _held_out(dataset: Dataset, detector: Detector, *, is_named: bool) -> Dataset:
+    """Leave out the pictures that the model was trained on. A split that the user named is scored whole."""
+    ((split, samples),) = dataset.splits.items()
+    trained = detector.model.trained_on
+    unseen = [sample for sample in samples if not trained or sample.fingerprint() not in trained]
+    if len(unseen) == len(samples):
+        return dataset
+    overlap = f"the model was trained on {len(samples) - len(unseen):,} of the {len(samples):,} image(s) of {split}"
+    if is_named:
+        _say(f"warning: {overlap}, so its scores are higher than they will be on new ones")
+        return dataset
+    if not unseen:
+        raise UserError(f"{overlap}; name another --split, or score them all the same with --split {split}")
+    _say(f"warning: {overlap}, so these are left out; --split {split} scores them too")
+    return replace(dataset, splits={split: unseen})
 
 
 def detect_in_split(
-    detector: Detector, dataset: Dataset, batch_size: int | None
+    detector: Detector, dataset: Dataset, batch_size: int | None = None
 ) -> tuple[list[Sample], list[ImageDetections]]:
     """Detect in a data set's only split, with the data's labels. Classes that the data lacks are dropped."""
     ((split, samples),) = dataset.splits.items()
-    print_problems(dataset.problems)
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    labels = _data_labels(detector.class_names, dataset, console)
+    labels = _data_labels(detector.class_names, dataset)
     classes = enumerate(zip(dataset.class_names, dataset.box_counts(split), strict=True), 1)
-    unknown = [name for label, (name, count) in classes if count and label not in labels]
-    if unknown:
-        console.print(f"warning: the model has no class for {', '.join(unknown)}; each scores 0")
-    console.print(f"Detecting in the {len(samples):,} image(s) of {split}")
+    if unknown := [name for label, (name, count) in classes if count and label not in labels]:
+        _say(f"warning: the model has no class for {', '.join(unknown)}; each scores 0")
+    _say(f"Detecting in the {len(samples):,} image(s) of {split}")
 
     detections: list[ImageDetections] = []
-    stream = detect_samples(detector, samples, batch_size)
+    console = Console(stderr=True)
+    stream = detect_samples(as_detector(detector, batch_size=batch_size), samples)
     for found in track(stream, "", len(samples), console=console, transient=True, disable=not console.is_terminal):
         relabelled = {**found, "labels": labels[found["labels"]]}
         detections.append({key: values[relabelled["labels"] > 0] for key, values in relabelled.items()})
     return samples, detections
 
 
-def _data_labels(model_names: Sequence[str], dataset: Dataset, console: Console) -> np.ndarray:
+def _data_labels(model_names: Sequence[str], dataset: Dataset) -> np.ndarray:
     labels = match_classes(model_names, dataset.class_names)
     if labels.any():
         return labels
     # A foreign checkpoint has no names, only these placeholders.
     if list(model_names) == [f"class_{label}" for label in range(1, len(dataset.class_names) + 1)]:
-        console.print(f"warning: the model has no class names; taking them to be {', '.join(dataset.class_names)}")
+        _say(f"warning: the model has no class names; taking them to be {', '.join(dataset.class_names)}")
         return np.arange(len(labels))
     ours, theirs = (", ".join(names[:5]) or "none" for names in (model_names, dataset.class_names))
     raise UserError(f"the model's classes ({ours}) and those of {dataset.path} ({theirs}) have no name in common")
 
 
-def detect_samples(
-    detector: Detector, samples: Sequence[Sample], batch_size: int | None = None
-) -> Iterator[dict[str, np.ndarray]]:
-    """Each sample's ``boxes``, ``scores`` and ``labels``. The next batch is decoded while the network runs."""
-    if batch_size is None:
-        batch_size = 8 if detector.device.type == "cpu" else 32  # on a CPU, more costs memory and gains nothing
-    if batch_size < 1:
-        raise UserError(f"batch_size must be at least 1, got {batch_size}")
-
-    # Large JPEGs are decoded at a reduced size, as in prediction, so that the scores are those of its results.
-    height, width = detector.spec.input_size
-    at_least = (2 * width, 2 * height) if detector.spec.preprocessing.antialias else None
-
-    def prepare(sample: Sample) -> tuple[torch.Tensor, tuple[int, int]]:
-        pixels, _ = detector.preprocess(load_image(sample.image, at_least=at_least))
-        return pixels, (sample.height, sample.width)
-
-    with ThreadPoolExecutor(min(torch.get_num_threads(), batch_size)) as pool, reusing_memory():
-        upcoming = pool.map(prepare, samples[:batch_size])
-        for start in range(0, len(samples), batch_size):
-            pixels, sizes = zip(*upcoming, strict=True)
-            upcoming = pool.map(prepare, samples[start + batch_size : start + 2 * batch_size])
-            for found in detector.run(pixels, sizes):
-                yield {key: found[key].numpy().copy() for key in ("boxes", "scores", "labels")}
+def detect_samples(detector: Detector, samples: Sequence[Sample]) -> Iterator[dict[str, np.ndarray]]:
+    """Each sample's ``boxes``, ``scores`` and ``labels``, with the defaults of :func:`for_scoring`."""
+    items = (Item(str(sample.image), size=(sample.height, sample.width)) for sample in samples)
+    with closing(detect_items(for_scoring(detector, samples), items)) as stream:
+        for item, found in stream:
+            if item.error:
+                raise UserError(item.error)
+            yield {name: part.numpy() for name, part in found.items()}
 
 
 def _results_path(name: str | Path) -> Path:
-    """Fail before the long run, and never put results in the place of annotations."""
+    """Fail before the long run. Results replace nothing but earlier results, or an empty file."""
     path = Path(name).expanduser()
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(1) not in (b"", b"["):
-                raise UserError(f"{path} exists and does not hold COCO results; name another file")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if os.path.lexists(path) and not (path.is_file() and _holds_results(path)):
+        raise UserError(f"{path} exists and does not hold COCO results; name another file")
     return path
+
+
+def _holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1)
+    try:
+        return not start or (start == b"[" and all(row.keys() == _RESULT_KEYS for row in json.loads(path.read_bytes())))
+    except (ValueError, AttributeError, RecursionError):
+        return False
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)

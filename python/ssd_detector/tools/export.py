@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from ssd_detector.atomic import write_atomically
 from ssd_detector.errors import UserError
 from ssd_detector.inference.detector import Detector
-from ssd_detector.inference.options import DISPLAY_SCORE_THRESHOLD
 from ssd_detector.model.network import SSD
+from ssd_detector.tools.onnx_input import input_graph
 from ssd_ext import reference
 
 OPSET = 18  # the first whose Resize can antialias
@@ -65,34 +65,6 @@ selection (float[batch, {priors}, 4] all_boxes, float[batch, {priors}, {classes}
 }}
 """
 
-_INPUT = """
-input (uint8[batch, {rows}, {columns}, 3] images) => (float[batch, 3, {height}, {width}] pixels, float[4] extent)
-<int64[4] sides = {{2, 1, 2, 1}}>
-{{
-    images_shape = Shape(images)
-    whole_extent = Gather(images_shape, sides)
-    extent = Cast<to = 1>(whole_extent)
-    {to_floats}
-    pixels = Transpose<perm = [0, 3, 1, 2]>(floats)
-}}
-"""
-_CAST = "floats = Cast<to = 1>(images)"
-# Resize's `axes` attribute would be shorter, but onnxruntime's optimiser breaks it next to a Transpose.
-_NEW_SHAPE = """
-    count = Shape<end = 1>(images)
-    picture_shape = Constant<value_ints = [{height}, {width}, 3]>()
-    new_shape = Concat<axis = 0>(count, picture_shape)
-"""
-# As in Detector, antialiased pictures are resampled as bytes and others as floats.
-_RESIZE_BYTES = """
-    resized = Resize<mode = "linear", antialias = 1>(images, , , new_shape)
-    floats = Cast<to = 1>(resized)
-"""
-_RESIZE_FLOATS = """
-    original = Cast<to = 1>(images)
-    floats = Resize<mode = "linear">(original, , , new_shape)
-"""
-
 
 def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, **postprocessing: Any) -> Path:
     """Write an ONNX file that does what :func:`predict` does, and give its path.
@@ -112,21 +84,20 @@ def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, *
         raise UserError('ONNX export needs the export extra: pip install "ssd-ext[export]"')
     import onnx
 
-    settings: dict[str, Any] = {"score_threshold": DISPLAY_SCORE_THRESHOLD, **postprocessing}
-    detector = Detector(weights, device="cpu", **settings)
+    detector = Detector(weights, device="cpu", **postprocessing).with_defaults(max_detections=200)
     path.parent.mkdir(parents=True, exist_ok=True)
 
     model = _trace(detector.network)
     _free_batch(model.graph)
     network = onnx.compose.add_prefix_graph(model.graph, "network/", rename_inputs=False, rename_outputs=False)
-    before = onnx.parser.parse_graph(_input_text(detector, resize))
+    before = onnx.parser.parse_graph(input_graph(detector.spec, resize=resize))
     after = onnx.parser.parse_graph(_selection_text(detector))
     graph = onnx.compose.merge_graphs(before, network, [("pixels", "pixels")])
     links = [(name, name) for name in ("all_boxes", "all_scores", "extent")]
     model.graph.CopyFrom(onnx.compose.merge_graphs(graph, after, links, name="ssd", doc_string=""))
 
     metadata = {"class_names": detector.class_names, "input_size": detector.spec.input_size}
-    metadata |= asdict(detector.postprocessing)
+    metadata |= asdict(detector.options)
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     write_atomically(path, model.SerializeToString())
     return path
@@ -195,21 +166,12 @@ def _free_batch(graph: Any) -> None:
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
 
 
-def _input_text(detector: Detector, resize: bool) -> str:
-    height, width = detector.spec.input_size
-    if not resize:
-        return _INPUT.format(rows=height, columns=width, height=height, width=width, to_floats=_CAST)
-    to_floats = _NEW_SHAPE.format(height=height, width=width)
-    to_floats += _RESIZE_BYTES if detector.spec.preprocessing.antialias else _RESIZE_FLOATS
-    return _INPUT.format(rows="height", columns="width", height=height, width=width, to_floats=to_floats)
-
-
 def _selection_text(detector: Detector) -> str:
-    options, priors, classes = detector.postprocessing, len(detector.network.priors), len(detector.class_names)
+    options, priors, classes = detector.options, len(detector.network.priors), len(detector.class_names)
     return _SELECTION.format(
         priors=priors,
         classes=classes,
-        top_k=min(options.top_k, priors),
+        top_k=min(options.top_k or priors, priors),
         limit=min(options.max_detections, priors * classes),
         iou_threshold=options.iou_threshold,
         score_threshold=options.score_threshold,
