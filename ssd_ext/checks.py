@@ -60,7 +60,10 @@ def head_shape(scores_name: str, scores: Tensor, boxes_name: str, boxes: Tensor,
         raise shape_error(scores_name, "[B, P, C]", shape)
     batch, prior_count, columns = shape
     if boxes_shape != (batch, prior_count, 4):
-        raise shape_error(boxes_name, f"{[batch, prior_count, 4]} to go with {scores_name} {list(shape)}", boxes_shape)
+        error = shape_error(
+            boxes_name, f"{[batch, prior_count, 4]} to go with {scores_name} {list(shape)}", boxes_shape
+        )
+        raise ValueError(f"{error}{_transpose_hint(scores_name, shape, boxes_name, boxes_shape)}")
     if priors is not None and box_count("priors", priors) != prior_count:
         raise shape_error("priors", f"{[prior_count, 4]} to go with {scores_name} {list(shape)}", priors.shape)
     if prior_count > MAX_BOXES:
@@ -70,6 +73,19 @@ def head_shape(scores_name: str, scores: Tensor, boxes_name: str, boxes: Tensor,
     if prior_count * columns > MAX_SCORES_PER_IMAGE:
         raise limit_error("scores per image", prior_count * columns, MAX_SCORES_PER_IMAGE)
     return shape
+
+
+def _transpose_hint(scores_name: str, scores: Sequence[int], boxes_name: str, boxes: Sequence[int]) -> str:
+    """Many heads give ``[B, C, P]`` and ``[B, 4, P]``."""
+    if len(boxes) != 3 or boxes[0] != scores[0]:
+        return ""
+    if boxes[1:] == (scores[2], 4):
+        return f". If {scores_name} is [B, C, P], pass {scores_name}.mT, which copies nothing"
+    if boxes[1:] == (4, scores[1]):
+        return f". If {boxes_name} is [B, 4, P], pass {boxes_name}.mT, which copies nothing"
+    if boxes[1:] == (4, scores[2]):
+        return f". If they are [B, C, P] and [B, 4, P], pass {scores_name}.mT and {boxes_name}.mT, which copy nothing"
+    return ""
 
 
 def check_fraction(name: str, value: float) -> None:

@@ -109,7 +109,8 @@ def candidates(logits: Tensor, offsets: Tensor, priors: Tensor, limits: Tensor) 
 
 
 def box_iou(a: Tensor, b: Tensor) -> Contender:
-    return contender(overlaps, a, b.T.contiguous())
+    columns = b.movedim(-1, 0).contiguous()
+    return contender(overlaps, a, columns if b.ndim == 2 else columns[:, :, None])
 
 
 def match(priors: Tensor, boxes: Tensor) -> Contender:

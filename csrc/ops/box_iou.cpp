@@ -36,18 +36,20 @@ void iou_rows(const Matrix<T>& a, int64_t begin, int64_t end, const MeasuredBox<
 template <class T>
 void box_iou_in(const BoxIouArgs& args, int threads) {
   constexpr int64_t kTiles = 8192 / SSD_VECTOR_BYTES, kStretch = kTiles * kLanes<T>;
-  const Matrix<T> a(args.a, 0), b(args.b, 0);
-  const int64_t rows = a.rows(), columns = b.rows(), stretches = divide_up(columns, kStretch);
-  if (rows == 0 || columns == 0) return;
+  const int64_t images = args.out.size[0], rows = args.out.size[1], columns = args.out.size[2];
+  if (images == 0 || rows == 0 || columns == 0) return;
+  const int64_t stretches = divide_up(columns, kStretch);
   const int64_t stretch = divide_up(divide_up(columns, stretches), kLanes<T>) * kLanes<T>;
-  prefer_huge_pages(args.out.data, rows * columns * sizeof(T));
-  for_ranges(stretches * rows, threads_for(rows * (2 + columns * 0.1), threads), [&](int64_t begin, int64_t end) {
+  prefer_huge_pages(args.out.data, images * rows * columns * sizeof(T));
+  threads = threads_for(images * rows * (2 + columns * 0.1), threads);
+  for_ranges(images * stretches * rows, threads, [&](int64_t begin, int64_t end) {
     MeasuredBox<Vec<T>> tiles[kTiles];
     while (begin < end) {
-      const int64_t first = begin / rows * stretch, count = min(stretch, columns - first);
-      const int64_t row = begin % rows, row_count = min(rows - row, end - begin);
+      const int64_t image = begin / rows / stretches, first = begin / rows % stretches * stretch;
+      const int64_t count = min(stretch, columns - first), row = begin % rows, row_count = min(rows - row, end - begin);
+      const Matrix<T> a(args.a, image), b(args.b, image);
       for (int64_t i = 0; i < count; i += kLanes<T>) tiles[i / kLanes<T>] = measure(b.boxes(first + i));
-      iou_rows(a, row, row + row_count, tiles, count, args.out.as<T>() + first, columns);
+      iou_rows(a, row, row + row_count, tiles, count, args.out.as<T>() + image * rows * columns + first, columns);
       begin += row_count;
     }
   });

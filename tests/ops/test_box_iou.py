@@ -1,8 +1,11 @@
+import itertools
+
 import pytest
 import torch
 import torchvision
 from hypothesis import given
 
+import ssd_ext
 from benchmarks.workloads import BOX_KINDS
 from ssd_ext import reference
 from tests.ops.cases import UNUSABLE_BOXES, assert_same, edge_sizes, extents, floats, lattice_boxes, seeds
@@ -46,3 +49,28 @@ def test_refuses_to_drop_a_gradient(kernels):
             kernels.box_iou(*pair)
     with torch.no_grad():
         assert kernels.box_iou(boxes, boxes).tolist() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"),
+    [((3,), (3,)), ((3,), ()), ((), (2,)), ((1,), (3,)), ((2, 1), (3,)), ((0,), (1,)), ((2, 0), ())],
+)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (5, 3), (300, 7), (2, 2100), (0, 4), (4, 0)])
+def test_leading_dimensions_broadcast(ops, a_batch, b_batch, rows, columns):
+    a, b = lattice_boxes((*a_batch, rows), 0), lattice_boxes((*b_batch, columns), 1)
+    batch = torch.broadcast_shapes(a_batch, b_batch)
+    expected = torch.empty(*batch, rows, columns)
+    for image in itertools.product(*map(range, batch)):
+        expected[image] = reference.box_iou(a.expand(*batch, -1, -1)[image], b.expand(*batch, -1, -1)[image])
+    assert_same(ops.box_iou(a, b), expected)
+
+
+def test_threads_share_a_batch(set_threads):
+    a, b = lattice_boxes((5, 701), 0), lattice_boxes((5, 37), 1)
+    set_threads(3)
+    assert_same(ssd_ext.box_iou(a, b), reference.box_iou(a, b))
+
+
+def test_leading_dimensions_that_do_not_broadcast(kernels):
+    with pytest.raises(ValueError, match=r"\[2, 5, 4\] and \[3, 6, 4\]"):
+        kernels.box_iou(torch.zeros(2, 5, 4), torch.zeros(3, 6, 4))

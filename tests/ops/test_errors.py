@@ -100,6 +100,14 @@ def test_a_wrong_iou_threshold(name, threshold):
     assert_quotes(str(threshold), name, *sample(name)[:-1], threshold)
 
 
+@pytest.mark.parametrize("name", ["multibox_loss", "detect"])
+def test_a_transposed_head_gets_a_hint(name):
+    logits, offsets, *rest = sample(name)
+    assert_quotes("pass logits.mT,", name, logits.mT, offsets, *rest)
+    assert_quotes("pass offsets.mT,", name, logits, offsets.mT, *rest)
+    assert_quotes("pass logits.mT and offsets.mT", name, logits.mT, offsets.mT, *rest)
+
+
 def test_wrong_tensor_options():
     assert_quotes("[2, 2]", "detect", *sample("detect"), image_size=torch.ones(2, 2))
     args = sample("multibox_loss")
