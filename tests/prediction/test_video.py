@@ -153,7 +153,9 @@ def test_drawn_videos_are_for_browsers_and_keep_their_timing(ssd, weights, pictu
         assert (video.codec_context.name, video.pix_fmt) == ("h264", "yuv420p")
         assert float(video.average_rate) == pytest.approx(odd_rate, rel=1e-3)
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
-    assert [looks_like(pixels, picture) for (_, pixels), picture in zip(read(path)[0], pictures, strict=False)] == [1] * 9
+    assert [looks_like(pixels, picture) for (_, pixels), picture in zip(read(path)[0], pictures, strict=False)] == [
+        1
+    ] * 9
     assert [frame.time for frame, _ in read(tmp_path / f"{odd_name}.detections.mp4")[0]] == [0, 0.1, 2]
 
 

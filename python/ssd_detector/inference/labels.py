@@ -2,6 +2,8 @@
 
 import io
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,26 +24,30 @@ class LabelFolder:
     """``data.yaml``, the pictures under ``images`` and their labels under ``labels``. Files are only ever added."""
 
     def __init__(self, folder: Path, class_names: Sequence[str]) -> None:
-        self._images, self._labels = folder / "images", folder / "labels"
+        self._images = folder / "images"
         self._class_numbers = _open_data_set(folder, class_names)
         self._names = Names()
         pictures = [Path(path) for path in walk(str(self._images)).files if Path(path).suffix.lower() in IMAGE_SUFFIXES]
-        self._present = {name_key(self._stem_of(path)): path for path in pictures}
         self._members = {os.path.realpath(path): path for path in pictures}
+        self._namesakes = defaultdict(list)  # for NAME, the pictures NAME, NAME-2 and so on
+        self._stems = {name_key(path.with_suffix("")) for path in pictures}
+        for path in pictures:
+            stem = name_key(path.with_suffix(""))
+            for key in {stem, re.sub(r"-\d+$", "", stem)}:
+                self._namesakes[key].append(path)
 
     def add(self, item: Item, result: Result) -> Result:
         """Give the result with the path of its new labels as ``label_file``, unless the picture already had some."""
         if item.error:
             return result
-        label_file = self._labels / f"{item.stem}.txt"
         try:
             picture = self._add_picture(item)
-            label_file = self._labels / f"{self._stem_of(picture)}.txt"
+            label_file = _label_file(picture)
             if os.path.lexists(label_file) or picture.with_suffix(".txt").exists():
                 return result
             _create(label_file, self._rows(result).encode())
         except (OSError, ValueError) as error:
-            return with_failure(result, label_file, error)
+            return with_failure(result, f"the labels of {item.path or item.stem}", error)
         return result | {"label_file": str(label_file)}
 
     def _add_picture(self, item: Item) -> Path:
@@ -56,20 +62,18 @@ class LabelFolder:
             picture_of(item).save(encoded, "JPEG", quality=_JPEG_QUALITY)
             content, suffix = encoded.getvalue(), ".jpg"
 
+        # YOLO tools go by the last folder named images, so a source's own folders of that name are left out.
+        stem = self._images.joinpath(*(part for part in item.stem.parent.parts if part.lower() != "images"))
+        stem /= f"{item.stem.name}_{item.frame.number:06}" if item.frame else item.stem.name
+        for path in self._namesakes.get(name_key(stem), ()):
+            if path.stat().st_size == len(content) and path.read_bytes() == content:
+                return path
+
         def is_free(name: Path) -> bool:
-            if present := self._present.get(name_key(name)):
-                return present.stat().st_size == len(content) and present.read_bytes() == content
-            return not os.path.lexists(self._labels / f"{name}.txt")  # Those are the labels of some other picture.
+            return name_key(name) not in self._stems and not os.path.lexists(_label_file(Path(f"{name}{suffix}")))
 
-        stem = item.stem.with_name(f"{item.stem.name}_{item.frame.number:06}") if item.frame else item.stem
-        name = self._names.take(stem, is_free)
-        if name_key(name) in self._present:
-            return self._present[name_key(name)]
-        _create(path := self._images / f"{name}{suffix}", content)
+        _create(path := Path(f"{self._names.take(stem, is_free)}{suffix}"), content)
         return path
-
-    def _stem_of(self, picture: Path) -> Path:
-        return picture.relative_to(self._images).with_suffix("")
 
     def _rows(self, result: Result) -> str:
         first, second = result["boxes"].double().chunk(2, dim=1)
@@ -82,6 +86,11 @@ class LabelFolder:
                 result["labels"][has_area].tolist(), fractions[has_area].tolist(), strict=True
             )
         )
+
+
+def _label_file(picture: Path) -> Path:
+    images = next(folder for folder in picture.parents if folder.name == "images")
+    return images.with_name("labels") / picture.relative_to(images).with_suffix(".txt")
 
 
 def _open_data_set(folder: Path, class_names: Sequence[str]) -> list[int]:

@@ -40,7 +40,7 @@ def picture_of(item: Item) -> Image.Image:
     return load_image(str(item.path)) if item.pixels is None else Image.fromarray(as_bytes(item.pixels))
 
 
-def with_failure(result: Result, path: Path, error: Exception) -> Result:
+def with_failure(result: Result, output: object, error: Exception) -> Result:
     """The result of a picture whose output could not be written. The other pictures go on."""
     reason = getattr(error, "strerror", None) or error
-    return {"error": f"cannot write {path} ({reason})"} | result
+    return {"error": f"cannot write {output} ({reason})"} | result
