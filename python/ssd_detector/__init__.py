@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ssd_detector.errors import UserError as UserError
 
 if TYPE_CHECKING:
+    from ssd_detector.data import Dataset as Dataset
     from ssd_detector.data import check as check
     from ssd_detector.inference.detector import Detector as Detector
     from ssd_detector.inference.prediction import predict as predict
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, because most of these modules import torch.
 _MODULES = {
+    "Dataset": "data",
     "Detector": "inference.detector",
     "analyze": "tools.analysis.mistakes",
     "check": "data",
