@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,15 +9,18 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ssd_detector import Detector, UserError, analyze, report_priors, validate
+from ssd_detector.analysis.diagnosis import diagnose
 from ssd_detector.cli import main
+from ssd_detector.data import check, load_dataset
 from ssd_detector.inference.validation import detect_samples
 from ssd_detector.metrics.classes import match_classes
 from ssd_detector.model.network import SSD
 from ssd_detector.model.spec import standard_spec
 from ssd_detector.model.weights import save_weights
+from ssd_detector.tools.analysis.close_ups import draw_worst
 from ssd_detector.tools.analysis.coverage import measure_coverage
 from tests.data.writers import BOX, coco_file, coco_record, picture, voc_object, voc_pair
-from tests.evaluation.cases import sample
+from tests.evaluation.cases import found, sample
 
 AWKWARD = "$\\猫$ [b]"  # neither mathematics nor markup
 CHARTS = ("thresholds", "confusion", "detections", "false_positives", "size_and_shape")
@@ -97,8 +102,8 @@ def test_results_never_replace_annotations(data):
 def test_val_prints_a_row_for_each_class_even_without_detections(weights, data, capsys):
     assert main(["val", weights, str(data), "--score-threshold", "1"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["dog", "5", "0", *["0.000"] * 4] in rows
-    assert ["all", "7", "0", *["0.000"] * 4] in rows
+    assert ["dog", "5", "0", *["0.000"] * 7, "-"] in rows
+    assert ["all", "7", "0", *["0.000"] * 7, "-"] in rows
 
 
 def written(folder):
@@ -124,6 +129,48 @@ def test_analyze_copes_with_nothing_to_show(tmp_path):
     voc_pair(tmp_path / "val", "a", voc_object(extra="<difficult>1</difficult>"))
     assert analyze(Scripted(["cat"], []), tmp_path, out=tmp_path / "out")["objects"] == 0
     assert len(written(tmp_path / "out")) == 7
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [(analyze, "analysis.json"), (analyze, "worst.jpg"), (report_priors, "priors.json"), (report_priors, "shapes.png")],
+)
+def test_a_users_file_is_never_replaced(call, name, weights, data, tmp_path):
+    mine = tmp_path / "out" / name
+    mine.parent.mkdir()
+    mine.write_text('{"mine": 1}') if name.endswith(".json") else picture(mine)
+    before = mine.read_bytes()
+    with pytest.raises(UserError, match=f"{name} exists"):
+        call(weights=weights, data=data, out=mine.parent)
+    assert (list(mine.parent.iterdir()), mine.read_bytes()) == ([mine], before)
+
+
+def test_reports_inside_the_data_stay_out_of_it_and_take_any_file_name(weights, tmp_path, capsys):
+    voc_pair(tmp_path, "a", voc_object("dog"))
+    for path in list(tmp_path.glob("a.*")):
+        path.rename(path.with_stem(os.fsdecode(b"caf\xe9\x1b[2J")))
+    before = check(tmp_path).to_dict()
+    for command in (["analyze", weights], ["priors", "--weights", weights], ["priors", "--weights", weights]):
+        assert main([*command, str(tmp_path), "--split", "all", "--out", str(tmp_path)]) == 0
+    after = check(tmp_path).to_dict()
+    assert (after["splits"], after["problems"]) == (before["splits"], before["problems"])
+    assert "\x1b" not in "".join(capsys.readouterr())
+    assert Path(json.loads((tmp_path / "analysis.json").read_text())["worst_misses"][0]["image"]).exists()
+
+
+def test_analyze_takes_data_sets_and_a_choice_of_classes(data, tmp_path):
+    voc_pair(tmp_path / "more/val", "a", voc_object("dog"), voc_object("cat"))
+    report = analyze(Scripted(["dog"], [1]), [load_dataset(data), tmp_path / "more"], classes=["dog"], at=0.4)
+    assert report["confusion"] == {"dog": {"found_as": {"dog": 6}, "missed": 0, "false_alarms": 1}}
+
+
+def test_a_picture_that_cannot_be_drawn_leaves_the_others(tmp_path, capsys):
+    Image.new("RGB", (60_000, 2), "blue").save(tmp_path / "strip.png")
+    samples = [sample([(0, 0, 50_000, 2)], size=(60_000, 2), image=tmp_path / name) for name in ("gone", "strip.png")]
+    samples.append(sample([(0, 0, 9, 2)], size=(60_000, 2), image=tmp_path / "strip.png"))
+    draw_worst(diagnose(samples, [found([])] * 3, ["a"]), {"a": "a"}, tmp_path / "worst.png")
+    assert (0, 0, 255) in {colour for _, colour in Image.open(tmp_path / "worst.png").getcolors(1 << 20)}
+    assert "gone: cannot read" in capsys.readouterr().err
 
 
 def test_coverage_worked_out_on_paper():
@@ -175,7 +222,7 @@ def test_priors_refuses_mistakes(data, options, cause):
 
 def test_a_large_jpeg_gives_boxes_in_its_full_size(weights, tmp_path):
     picture(tmp_path / "a.jpg", (1200, 600))
-    (found,) = detect_samples(
+    (result,) = detect_samples(
         Detector(weights, score_threshold=0), [sample([], size=(1200, 600), image=tmp_path / "a.jpg")]
     )
-    assert found["boxes"].max(0)[2:] == pytest.approx([1200, 600], rel=0.05)  # it is decoded at 300x150
+    assert result["boxes"].max(0)[2:] == pytest.approx([1200, 600], rel=0.05)  # it is decoded at 300x150

@@ -13,10 +13,11 @@ import torch
 import ssd_detector
 from ssd_detector import cli
 from ssd_detector.cli.process import tune_process
+from ssd_detector.data import DataOptions
 from tests.training.tiny import TINY, as_arguments
 
 # Options whose absence needs no explaining. Any other without a shown default says in words what happens by default.
-OFF_UNLESS_GIVEN = {"weights", "out", "coco_json", "labels", "sheet", "tile"}
+OFF_UNLESS_GIVEN = {"weights", "out", "coco_json", "labels", "sheet", "tile", *vars(DataOptions())}
 
 
 def test_without_the_extra_one_line_says_what_to_install(monkeypatch, capsys):
@@ -106,7 +107,8 @@ def test_an_interrupt_passes_on_the_commands_advice(monkeypatch, capsys):
 def test_threads_spin_briefly_unless_the_user_has_chosen(own, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(own))
     tune_process()
-    assert os.environ == own if own else int(os.environ["GOMP_SPINCOUNT"]) <= 30_000
+    waiting = {name: value for name, value in os.environ.items() if "MP_" in name}
+    assert waiting == own if own else int(waiting["GOMP_SPINCOUNT"]) <= 30_000
 
 
 def test_train_prints_json_alone_on_stdout(scenes, tmp_path, capsys):

@@ -4,7 +4,9 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from tyro.conf import arg
 
 from ssd_detector.cli.tables import POINT_COLUMNS, point_cells, print_table
 from ssd_detector.cli.val import ScoringOptions
@@ -17,14 +19,14 @@ class Options(ScoringOptions):
 
     out: Path = Path("runs/analysis")
     """The folder for the pictures and analysis.json."""
-    similar: tuple[str, ...] = ()
+    similar: Annotated[tuple[str, ...], arg(metavar="GROUP...")] = ()
     """Groups of similar classes, as in `--similar cat,dog car,bus`. By default VOC's groups or COCO's."""
 
 
 def run(options: Options) -> int:
     from ssd_detector.tools.analysis.mistakes import analyze
 
-    report = analyze(**{name: value for name, value in vars(options).items() if name != "json"})
+    report = analyze(**options.arguments(), at=options.at)
     if options.json:
         print(json.dumps(report))
     else:

@@ -4,6 +4,7 @@ A field's docstring is its help. A default of ``None`` or ``()`` means "not give
 says what happens then. Metavars follow from the type and name, unless a field has its own ``tyro.conf.arg``.
 """
 
+import dataclasses
 from copy import copy
 from dataclasses import MISSING, Field, fields, is_dataclass, make_dataclass
 from pathlib import Path
@@ -23,10 +24,17 @@ def parse(options: type, program: str, arguments: list[str]) -> Any:
 
 def _with_plain_help(options: Any) -> type:
     hints = get_type_hints(options, include_extras=True)
-    annotated = [(field.name, _annotate(field, hints[field.name]), copy(field)) for field in fields(options)]
+    annotated = [(field.name, _annotate(field, hints[field.name]), _default(field)) for field in fields(options)]
     frozen = options.__dataclass_params__.frozen
     namespace = {"__doc__": options.__doc__}
     return make_dataclass(options.__name__, annotated, bases=(options,), frozen=frozen, namespace=namespace)
+
+
+def _default(own: Field) -> Any:
+    """A group of options loses its default, which is of the class that it had before, and needs none."""
+    return (
+        dataclasses.field(kw_only=True) if is_dataclass(own.default) or is_dataclass(own.default_factory) else copy(own)
+    )
 
 
 def _annotate(field: Field, hint: Any) -> Any:

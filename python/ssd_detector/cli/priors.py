@@ -2,24 +2,26 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from tyro.conf import FlagCreatePairsOff, Positional, arg
+from tyro.conf import OmitArgPrefixes, Positional
 
 from ssd_detector.cli.tables import print_table
+from ssd_detector.data import DataOptions
+from ssd_detector.errors import printable
 from ssd_detector.model.spec import Architecture
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """Show how a model's priors cover a data set, beside the priors that `ssd train --priors fit` would use."""
 
-    data: Annotated[Positional[Path], arg(metavar="DATA")]
-    """A folder of PASCAL VOC, COCO or YOLO data, or its .json, .yaml or .data file."""
+    data: Positional[tuple[Path, ...]]
+    """A folder of PASCAL VOC, COCO or YOLO data, or its .json, .yaml or .data file. Several are joined."""
     model: Architecture | None = None
-    """The architecture: mobilenet, unless --weights brings its own."""
+    """The architecture. By default that of --weights, or else the one that `ssd train` uses."""
     weights: str | None = None
     """Take the priors of this trained model."""
     split: str | None = None
@@ -31,28 +33,30 @@ class Options:
     compare: tuple[float, ...] = (0.4,)
     """More thresholds to draw the matches at."""
     image: str | None = None
-    """The name or path of the image to draw the matches on."""
+    """The name or path of the image to draw the matches on. By default one with about five boxes."""
     input_size: tuple[int, ...] | None = None
-    """As in `ssd train`."""
+    """A side, or a height and a width. By default what `ssd train` would choose."""
     priors: Literal["standard", "voc"] = "standard"
     """As in `ssd train`. Fitted priors are always shown too."""
     aspect_ratios: tuple[float, ...] = (2.0, 3.0)
     """As in `ssd train`."""
     sources: tuple[int, ...] | None = None
-    """As in `ssd train`."""
-    json: FlagCreatePairsOff[bool] = False
+    """As in `ssd train`. By default all feature maps."""
+    json: bool = False
     """Print the report as JSON."""
+    reading: OmitArgPrefixes[DataOptions]
 
 
 def run(options: Options) -> int:
     from ssd_detector.tools.analysis.priors import report_priors
 
-    report = report_priors(**{name: value for name, value in vars(options).items() if name != "json"})
+    own = {name: value for name, value in vars(options).items() if name not in ("json", "reading")}
+    report = report_priors(**own, **asdict(options.reading))
     if options.json:
         print(json.dumps(report))
     else:
         _print_report(report)
-    print(f"The pictures and priors.json are in {options.out}", file=sys.stderr)
+    print(f"The pictures and priors.json are in {printable(options.out)}", file=sys.stderr)
     return 0
 
 
@@ -60,7 +64,7 @@ def _print_report(report: dict[str, Any]) -> None:
     own, fitted = report["priors"].values()
     height, width = report["input_size"]
     print(f"{report['model']} has {own['count']:,} priors on a {width}x{height} input.")
-    print(f"A box is covered if one of them reaches IoU {report['threshold']:g}. Split: {report['split']}.")
+    print(f"A box is covered if one of them reaches IoU {report['threshold']:g}. Split: {printable(report['split'])}.")
     for key, title in (("classes", "class"), ("sizes", "size, pixels")):
         pairs = [*((name, own[key][name], fitted[key][name]) for name in own[key]), ("all", own, fitted)]
         print()

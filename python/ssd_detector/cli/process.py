@@ -30,6 +30,7 @@ def tune_process() -> None:
     """Call this before torch is imported, which is when OpenMP reads its settings."""
     if not any(name in os.environ for name in ("OMP_WAIT_POLICY", "KMP_LIBRARY", *_SHORT_SPIN)):
         os.environ.update(_SHORT_SPIN)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to its maker
     # Importing torch and reading annotations make millions of objects that live on, and each collection visits them.
     gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":
