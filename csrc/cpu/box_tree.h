@@ -5,9 +5,9 @@
 // IoU.
 #pragma once
 
+#include "core/outline.h"
 #include "cpu/matrix.h"
 #include "cpu/memory.h"
-#include "cpu/outline.h"
 #include "cpu/simd_math.h"
 #include "cpu/sort.h"
 

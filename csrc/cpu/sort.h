@@ -27,6 +27,11 @@ SSD_SHARED T score_of(Key<T> key) {
 }
 
 template <class K>
+SSD_SHARED K key_of(int64_t rank, uint32_t id) {
+  return K{rank} * (K{1} << 32) + id;
+}
+
+template <class K>
 SSD_SHARED uint32_t id_of(K key) {
   return static_cast<uint32_t>(key);
 }
@@ -43,7 +48,7 @@ SSD_SHARED K* append_keys(K* end, V ranks, V ids, Lanes lanes) {
     }
     return append(append(end, low, lanes & first_lanes<int64_t>(kHalf)), high, lanes >> kHalf);
   } else {
-    for_each_lane(lanes, [&](int lane) { *end++ = K{ranks[lane]} * (K{1} << 32) + static_cast<uint32_t>(ids[lane]); });
+    for_each_lane(lanes, [&](int lane) { *end++ = key_of<K>(ranks[lane], ids[lane]); });
     return end;
   }
 }

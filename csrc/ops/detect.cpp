@@ -1,9 +1,11 @@
 // A thread owns an image. It takes bands of candidates in score order, decodes only those, runs NMS on the survivors so
 // far plus the band, and stops at K. A box's fate depends only on better boxes, so this equals NMS class by class.
+// Soft-NMS starts again after each band, because scores that were passed over can still be picked.
 #include "ops/detect.h"
 
 #include "cpu/candidates.h"
 #include "cpu/ops.h"
+#include "cpu/soft_suppress.h"
 #include "cpu/suppress.h"
 
 namespace ssd::SSD_ISA {
@@ -12,21 +14,14 @@ namespace {
 template <class T>
 class ImageDetector {
  public:
-  ImageDetector(const DetectArgs& args, int threads) : args_(args), threads_(threads), candidates_(args) {}
+  ImageDetector(const DetectArgs& args, int threads)
+      : args_(args), threads_(threads), candidates_(args), soft_(args.selection) {}
 
   void operator()(int64_t image) {
     const int64_t limit = args_.out.scores.size[2];
     const Matrix<T> scores(args_.scores, image);
-    int64_t kept = 0;
     if (limit > 0) candidates_.start(scores, band_size(limit, 0, 0), threads_);
-    for (int64_t walked = 0; kept < limit && !candidates_.exhausted();) {
-      const int64_t wanted = band_size(limit - kept, walked, kept), added = candidates_.next_band(wanted, keys_, kept);
-      walked += max(added, wanted / 2);  // bands must grow even if top_k rejects what they hold
-      if (added == 0) continue;
-      read_boxes(image, kept, kept + added);
-      kept = keep_survivors(kept + added);
-    }
-    write(image, min(kept, limit), limit);
+    write(image, args_.selection.soft == Soft::none ? select(image, limit) : select_softly(image, limit), limit);
   }
 
  private:
@@ -39,13 +34,41 @@ class ImageDetector {
     return std::clamp(2 * missing * walked / max<int64_t>(kept, 1), walked / 2, 4 * walked) + 32;
   }
 
+  // Adds a band after the first `held` candidates, and returns its size.
+  int64_t add_band(int64_t image, int64_t held, int64_t wanted, int64_t& walked) {
+    const int64_t added = candidates_.next_band(wanted, keys_, held);
+    walked += max(added, wanted / 2);  // bands must grow even if top_k rejects what they hold
+    if (added > 0) read_boxes(image, held, held + added);
+    return added;
+  }
+
+  // This and the next leave the detections at the front of keys_ and boxes_, and return their number.
+  int64_t select(int64_t image, int64_t limit) {
+    int64_t kept = 0;
+    for (int64_t walked = 0; kept < limit && !candidates_.exhausted();) {
+      const int64_t added = add_band(image, kept, band_size(limit - kept, walked, kept), walked);
+      if (added > 0) kept = keep_survivors(kept + added);
+    }
+    return min(kept, limit);
+  }
+
+  int64_t select_softly(int64_t image, int64_t limit) {
+    int64_t picked = 0;
+    for (int64_t walked = 0, held = 0; picked < limit && !candidates_.exhausted();) {
+      held += add_band(image, held, band_size(limit - picked, walked, picked), walked);
+      picked = soft_(keys_, boxes_, groups(held), args_.scores.size[2], held, candidates_.exhausted(), limit);
+    }
+    for (int64_t i = 0; i < picked; ++i) keys_[i] = soft_.picks()[i].key, boxes_[i] = soft_.picks()[i].box;
+    return picked;
+  }
+
   void read_boxes(int64_t image, int64_t begin, int64_t end) {
     const Matrix<T> source(args_.boxes, image);
     Box<T>* boxes = boxes_.reserve(end, begin);
     if (args_.activation == Activation::none) {
       for (int64_t i = begin; i < end; ++i) boxes[i] = source.box(candidates_.prior_of(keys_[i]));
     } else {
-      const Matrix<T> priors(args_.priors, 0);
+      const Matrix<T> priors(args_.priors, image);
       const Clipping& clipping = args_.clipping;
       T height = clipping.height, width = clipping.width;
       if (clipping.sizes.data) {
@@ -64,11 +87,16 @@ class ImageDetector {
     std::fill_n(boxes + end, kLanes<T>, Box<T>{});
   }
 
+  const int32_t* groups(int64_t count) {
+    if (args_.selection.class_agnostic) return nullptr;
+    int32_t* classes = classes_.reserve(count);
+    for (int64_t i = 0; i < count; ++i) classes[i] = candidates_.class_of(keys_[i]);
+    return classes;
+  }
+
   int64_t keep_survivors(int64_t count) {
-    int32_t* classes = args_.selection.class_agnostic ? nullptr : classes_.reserve(count);
-    for (int64_t i = 0; classes && i < count; ++i) classes[i] = candidates_.class_of(keys_[i]);
     uint8_t* keep = keep_.reserve(count);
-    suppress<T>(boxes_, classes, args_.scores.size[2], count, args_.selection.iou_threshold, threads_, keep);
+    suppress<T>(boxes_, groups(count), args_.scores.size[2], count, args_.selection.iou_threshold, threads_, keep);
     Key<T>* keys = keys_;
     Box<T>* boxes = boxes_;
     int64_t kept = 0;
@@ -99,6 +127,7 @@ class ImageDetector {
   Buffer<Box<T>> boxes_;
   Buffer<int32_t> classes_;
   Buffer<uint8_t> keep_;
+  SoftSuppressor<T> soft_;
 };
 
 template <class T>

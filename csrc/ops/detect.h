@@ -4,6 +4,7 @@
 
 #include "core/arguments.h"
 #include "core/box.h"
+#include "core/decay.h"
 #include "core/view.h"
 #include "ops/box_coding.h"
 
@@ -24,6 +25,8 @@ struct Selection {
   double iou_threshold;
   bool class_agnostic;
   bool best_class_only;
+  Soft soft;
+  double sigma;
 };
 
 // Contiguous, and written whole. Boxes and scores are in the type to compute in, the rest int64.
@@ -37,7 +40,7 @@ struct DetectArgs {
   Activation activation;
   View scores;  // [B, P, C] scores or logits; P x C is at most 2^31
   View boxes;   // [B, P, 4] boxes or offsets
-  View priors;  // [P, 4]; unused without an activation, like the next two
+  View priors;  // [P, 4] or [B, P, 4]; unused without an activation, like the next two
   Variances<double> variances;
   Clipping clipping;
   Selection selection;
@@ -55,6 +58,8 @@ inline DetectArgs read_detection(Arguments& in, const char* scores, const char* 
   args.selection.iou_threshold = in.number("iou_threshold");
   args.selection.class_agnostic = in.flag("class_agnostic");
   args.selection.best_class_only = in.flag("best_class_only");
+  args.selection.soft = in.has("soft") ? Soft{in.choice("soft", {"none", "gaussian", "linear"})} : Soft::none;
+  args.selection.sigma = in.number("sigma");
   args.out = {in.tensor("out_boxes"), in.tensor("out_scores"), in.tensor("labels"), in.tensor("indices"),
               in.tensor("counts")};
   return args;

@@ -32,6 +32,8 @@ def multiclass_nms(
     max_detections: int = 200,
     class_agnostic: bool = False,
     best_class_only: bool = False,
+    soft: Literal["gaussian", "linear"] | None = None,
+    sigma: float = 0.5,
 ) -> Detections:
     """Select a batch's final detections from decoded boxes and their class scores.
 
@@ -44,11 +46,15 @@ def multiclass_nms(
         max_detections: K, the rows of the result.
         class_agnostic: let any class suppress any other. ``top_k`` still counts within each class.
         best_class_only: first drop all but each prior's best class.
+        soft: use Soft-NMS. The best remaining candidate is picked, and multiplies the other scores of its class by
+            ``exp(-iou**2 / sigma)`` (``"gaussian"``), or by ``1 - iou`` where IoU > ``iou_threshold`` (``"linear"``).
+            A score that falls to ``score_threshold`` is dropped, and the result holds the decayed scores.
+        sigma: the width of the Gaussian.
 
     Returns:
         The best K survivors of each image. Equal scores go to the lower prior, then the lower class.
     """
-    selection = (score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only)
+    selection = (score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only, soft, sigma)
     return Detections(*_multiclass_nms(boxes, scores, *selection))
 
 
@@ -66,23 +72,25 @@ def detect(
     max_detections: int = 200,
     class_agnostic: bool = False,
     best_class_only: bool = False,
+    soft: Literal["gaussian", "linear"] | None = None,
+    sigma: float = 0.5,
 ) -> Detections:
     """Turn a head's raw output into detections: activation, :func:`decode`, clipping and :func:`multiclass_nms`.
 
     Args:
         logits: ``[B, P, C]``, at any strides.
         offsets: ``[B, P, 4]``, at any strides.
-        priors: ``[P, 4]``.
+        priors: ``[P, 4]``, or ``[B, P, 4]`` if each image has its own.
         activation: under ``"softmax"`` column 0 is background; under ``"sigmoid"`` every column is a class.
         image_size: ``(height, width)``, or a ``[B, 2]`` tensor of them, to clip to. ``None`` does not clip.
         variances: as in :func:`decode`.
-        score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only: as in
+        score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only, soft, sigma: as in
             :func:`multiclass_nms`.
 
     Returns:
         The best K survivors of each image. A label is the column of its score.
     """
-    selection = (score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only)
+    selection = (score_threshold, top_k, iou_threshold, max_detections, class_agnostic, best_class_only, soft, sigma)
     sizes, height, width = _split_image_size(image_size)
     return Detections(*_detect(logits, offsets, priors, sizes, height, width, activation, variances, *selection))
 
@@ -109,6 +117,10 @@ def _check_selection(args: Arguments) -> None:
     check_count("max_detections", args.max_detections)
     if args.max_detections > MAX_BOXES:
         raise limit_error("max_detections", args.max_detections, MAX_BOXES)
+    if args.soft not in (None, "gaussian", "linear"):
+        raise ValueError(f"soft must be None, 'gaussian' or 'linear', got {args.soft!r}")
+    if not 1e-30 <= args.sigma <= 1e30:  # so that float32 can hold it
+        raise ValueError(f"sigma must be between 1e-30 and 1e30, got {args.sigma}")
 
 
 def _check_multiclass_nms(args: Arguments) -> None:
@@ -168,7 +180,8 @@ def _detect_twin(image_size: Tensor | None, height: float | None, width: float |
 
 _SELECTION_AND_RESULT = (
     "float score_threshold, int? top_k, float iou_threshold, int max_detections, bool class_agnostic,"
-    " bool best_class_only) -> (Tensor out_boxes, Tensor out_scores, Tensor labels, Tensor indices, Tensor counts)"
+    " bool best_class_only, str? soft, float sigma)"
+    " -> (Tensor out_boxes, Tensor out_scores, Tensor labels, Tensor indices, Tensor counts)"
 )
 _multiclass_nms = define(
     f"multiclass_nms(Tensor boxes, Tensor scores, {_SELECTION_AND_RESULT}",

@@ -11,12 +11,14 @@ def _selections(scene: Scene) -> list[dict[str, Any]]:
         {"top_k": 3, "max_detections": 20},
         {"class_agnostic": True},
         {"best_class_only": True},
+        {"soft": "linear", "max_detections": 40},
     ]
 
 
 def _detect_options(scene: Scene) -> list[dict[str, Any]]:
     return [
         *_selections(scene),
+        {"soft": "gaussian", "sigma": 0.3, "max_detections": 40},
         {"activation": "sigmoid", "max_detections": 20},
         {"image_size": (0.5, 0.75), "variances": (0.2, 0.1)},
         {"image_size": torch.tensor([[0.5, 0.75]]).repeat(len(scene.logits), 1)},

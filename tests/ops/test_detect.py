@@ -46,6 +46,15 @@ def test_clips_to_height_and_width_before_suppression(ops):
         assert boxes == [[[0, 0, 8, 4]], [[0, 0, 8, 4], [0, 0, 70, 50]]]
 
 
+def test_each_image_may_have_its_own_priors(ops):
+    logits, offsets, priors = workloads.trained_head(3, workloads.small_priors(), 5)
+    priors = priors * floats([1, 2, 0.5])[:, None, None]
+    together = ops.detect(logits, offsets, priors)
+    for image in range(3):
+        alone = ops.detect(logits[image, None], offsets[image, None], priors[image])
+        assert_detections_close(type(together)(*(part[image, None] for part in together)), alone)
+
+
 @activations
 def test_a_score_equal_to_the_threshold_is_dropped(ops, activation):
     head = torch.zeros(1, 3, 2), STILL, PRIORS

@@ -53,6 +53,40 @@ def test_unusable_boxes_neither_suppress_nor_are_suppressed(ops):
     assert ops.nms(boxes, torch.ones(21), 0).tolist() == list(range(21))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("shape", [(0,), (0, 4), (0, 5), (1, 0, 4), (2, 3, 0, 4)])
+def test_empty_input_of_any_shape(ops, shape, dtype):
+    boxes, nothing = torch.empty(shape, dtype=dtype), torch.empty(0, dtype=torch.int64)
+    for scores in (torch.empty(0), torch.empty(0, 1)):
+        assert_same(ops.nms(boxes, scores, 0.5), nothing)
+        assert_same(ops.batched_nms(boxes, scores, scores, 0.5), nothing)
+
+
+def test_no_boxes_for_some_scores_is_refused(kernels):
+    with pytest.raises(ValueError, match=r"scores must have shape \[0\], got \[2\]"):
+        kernels.nms(torch.empty(0, 4), torch.ones(2), 0.5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["nms", "batched_nms", "multiclass_nms", "detect"])
+def test_twins_refuse_to_be_recorded(name):
+    boxes, scores, idxs = workloads.classed_boxes(9, 2)
+    tensors, rest = {
+        "nms": ((boxes, scores), (0.5,)),
+        "batched_nms": ((boxes, scores, idxs), (0.5,)),
+        "multiclass_nms": ((boxes[None], scores[None, :, None]), ()),
+        "detect": (tuple(workloads.untrained_head(1, boxes, 3)), ()),
+    }[name]
+
+    class Twin(torch.nn.Module):
+        def forward(self, *tensors):
+            return getattr(reference, name)(*tensors, *rest)
+
+    for record in (torch.jit.trace, torch.export.export):
+        with pytest.raises(RuntimeError, match=f"reference.{name} cannot be traced"):
+            record(Twin(), tensors)
+
+
 def test_classes_are_kept_apart_by_id(ops):
     boxes = floats([[-3, -3, -2.999, -2.999]]).repeat(14, 1)
     assert ops.batched_nms(boxes, torch.ones(14), CLASS_IDS.repeat(2), 0.5).tolist() == list(range(7))

@@ -3,7 +3,7 @@
 
 #include "core/box.h"
 
-namespace ssd::SSD_ISA {
+namespace ssd {
 
 // What IoU > t demands of two boxes. Along each axis they overlap by more than t / (1 + t) of their two lengths, so
 // their cores, inset by that share, meet. And their lengths are within a factor t of each other.
@@ -24,4 +24,4 @@ struct Outline {
   }
 };
 
-}  // namespace ssd::SSD_ISA
+}  // namespace ssd
