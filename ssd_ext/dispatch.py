@@ -73,7 +73,7 @@ def define(
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         without_gradient = op
     else:
-        # The gradient that torch.library registers costs three times the host time of an autograd.Function. So graphs
+        # The gradient that torch.library registers costs a second trip through the dispatcher. So graphs
         # hold the op that has it, and eager calls apply the same formula around an overload that has none.
         without_gradient = _register(schema.replace("(", ".no_grad(", 1), fields, allocate, run, check)
         _library.impl(f"{name}.no_grad", torch.library.fallthrough_kernel, "Autograd")
@@ -87,9 +87,18 @@ def define(
         return twin(**dict(zip(fields._fields, values, strict=True)))
 
     def route(values: tuple[Any, ...]) -> Any:
-        needs_gradient, compiling = False, places and is_compiling()
+        if not has_kernels(values[0]):
+            _warn_once(values[0].device.type)
+            return run_twin(values)
+        if not places:
+            return op(*values)
+        if unpack_dual(values[0]).primal is not values[0]:  # forward-mode autograd is on
+            return run_twin(values)
+        compiling, needs_gradient = is_compiling(), False
         for place in places:
             tensor = values[place]
+            if not compiling and debug_unwrap(tensor) is not tensor:  # under torch.func
+                return run_twin(values)
             if tensor.requires_grad and torch.is_grad_enabled():
                 if backward is None:
                     raise RuntimeError(
@@ -97,13 +106,8 @@ def define(
                         f" ssd_ext.reference.{name}"
                     )
                 needs_gradient = True
-            if (not compiling and debug_unwrap(tensor) is not tensor) or unpack_dual(tensor).tangent is not None:
-                return run_twin(values)
-        if not has_kernels(values[0]):
-            _warn_once(values[0].device.type)
-            return run_twin(values)
         if needs_gradient and not compiling:
-            return with_gradient(*values)
+            return with_gradient(values, *[values[place] for place in places])
         result = (op if compiling else without_gradient)(*values)
         return result if visible is None else _unwrapped(result[:visible])
 
@@ -183,22 +187,24 @@ def _define_gradient(
         for place in tensor_places:
             options[place] = None
 
-    def gradients(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        values = [*ctx.options, *upstream[:visible]]
+    def gradients(ctx: Any, upstream: tuple[Tensor, ...]) -> Sequence[Tensor]:
+        values = [*ctx.options, *upstream]
         for place, tensor in zip(tensor_places, ctx.saved_tensors, strict=True):
             values[place] = tensor
         found = _LastDerivative.apply(name, backward_op, *values) if torch.is_grad_enabled() else backward_op(*values)
-        result: list[Tensor | None] = [None] * len(declarations)
-        for place, gradient in zip(places, found if len(places) > 1 else [found], strict=True):
-            result[place] = gradient
-        return tuple(result)
+        return found if len(places) > 1 else [found]
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def save_in_graph(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         saved = output[visible:] if backward.saved else ()
         ctx.mark_non_differentiable(*saved)
         save(ctx, (*inputs, *saved))
 
-    def forward(ctx: Any, *values: Any) -> Any:
+    def backward_in_graph(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        by_place = dict(zip(places, gradients(ctx, upstream[:visible]), strict=True))
+        return tuple(by_place.get(place) for place in range(len(declarations)))
+
+    # Autograd spends time on every argument, so it gets all of them as one, and then the differentiable ones again.
+    def eager_forward(ctx: Any, values: tuple[Any, ...], *differentiable: Tensor) -> Any:
         output = forward_op(*values)
         if not backward.saved:
             save(ctx, values)
@@ -206,8 +212,11 @@ def _define_gradient(
         save(ctx, values + output[visible:])
         return _unwrapped(output[:visible])
 
-    torch.library.register_autograd(f"ssd_ext::{name}", gradients, setup_context=setup_context, lib=_library)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    def eager_backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradients(ctx, upstream)
+
+    torch.library.register_autograd(f"ssd_ext::{name}", backward_in_graph, setup_context=save_in_graph, lib=_library)
+    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
     function: Any = type(f"ssd_ext_{name}", (torch.autograd.Function,), methods)
     return function.apply
 

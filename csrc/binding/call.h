@@ -113,7 +113,7 @@ class Call final : public Arguments, public Context {
  private:
   py::object find(const char* name) const {
     PyObject* key = Runtime::instance->interned(name);
-    if (PyObject* value = PyDict_GetItem(keywords_.ptr(), key)) return py::reinterpret_borrow<py::object>(value);
+    if (PyObject* value = PyDict_GetItemWithError(keywords_.ptr(), key)) return py::reinterpret_borrow<py::object>(value);
     return py::getattr(arguments_, key);
   }
 

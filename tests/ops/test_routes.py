@@ -91,24 +91,15 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", [*DIFFERENTIABLE_ARGUMENTS, "box_iou"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_torch_func_is_right_or_raises(name, transform):
+def test_torch_func_and_forward_mode_equal_the_twin(name, transform):
     first, *rest = sample(name)
 
     def total(module):
         return lambda x: sum(result.sum() for result in tree_leaves(getattr(module, name)(x, *rest)))
 
-    def attempt(module):
-        try:
-            return TRANSFORMS[transform](total(module), first)
-        except RuntimeError:
-            return "raises"
-
-    found = attempt(ssd_ext)
-    if isinstance(found, str):
-        assert name == "box_iou" or isinstance(attempt(ssd_ext.reference), str)
-    else:
-        assert found.any()
-        assert_close(found, attempt(ssd_ext.reference))
+    found = TRANSFORMS[transform](total(ssd_ext), first)
+    assert found.any()
+    assert_close(found, TRANSFORMS[transform](total(ssd_ext.reference), first))
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
