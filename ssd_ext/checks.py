@@ -53,8 +53,18 @@ def box_count(name: str, boxes: Tensor) -> int:
     return shape[0]
 
 
+def count_priors(priors: Tensor, images: int) -> int:
+    """Check ``[P, 4]`` priors, or ``[B, P, 4]`` for that many images, and give P."""
+    shape = floating_shape("priors", priors)
+    if len(shape) not in (2, 3) or shape[-1] != 4 or (len(shape) == 3 and shape[0] != images):
+        raise shape_error("priors", f"[P, 4] or [{images}, P, 4]", shape)
+    if shape[-2] > MAX_BOXES:
+        raise limit_error("priors", shape[-2], MAX_BOXES)
+    return shape[-2]
+
+
 def head_shape(scores_name: str, scores: Tensor, boxes_name: str, boxes: Tensor, priors: Tensor | None) -> torch.Size:
-    """Check a head's ``[B, P, C]`` scores against its ``[B, P, 4]`` boxes and ``[P, 4]`` priors, and give B, P, C."""
+    """Check a head's ``[B, P, C]`` scores against its ``[B, P, 4]`` boxes and its priors, and give B, P, C."""
     shape, boxes_shape = floating_shape(scores_name, scores), floating_shape(boxes_name, boxes)
     if len(shape) != 3:
         raise shape_error(scores_name, "[B, P, C]", shape)
@@ -64,7 +74,7 @@ def head_shape(scores_name: str, scores: Tensor, boxes_name: str, boxes: Tensor,
             boxes_name, f"{[batch, prior_count, 4]} to go with {scores_name} {list(shape)}", boxes_shape
         )
         raise ValueError(f"{error}{_transpose_hint(scores_name, shape, boxes_name, boxes_shape)}")
-    if priors is not None and box_count("priors", priors) != prior_count:
+    if priors is not None and count_priors(priors, batch) != prior_count:
         raise shape_error("priors", f"{[prior_count, 4]} to go with {scores_name} {list(shape)}", priors.shape)
     if prior_count > MAX_BOXES:
         raise limit_error("priors", prior_count, MAX_BOXES)
