@@ -92,9 +92,9 @@ def test_crowds_areas_polygons_and_background_images(tmp_path):
 
 def test_an_empty_box_is_named_with_its_image(tmp_path):
     picture(tmp_path / "a.jpg")
-    dataset = load_dataset(coco_file(tmp_path / "x.json", ["a.jpg"], [coco_record(bbox=[9, 9, -4, 4])]))
+    dataset = load_dataset(coco_file(tmp_path / "x.json", ["a.jpg"], [coco_record(bbox=[9, 9, 0, 4])]))
     assert objects(dataset) == {"a": []}
-    assert "in a.jpg is inverted" in dataset.problems[0].message
+    assert "in a.jpg has no area" in dataset.problems[0].message
 
 
 @pytest.mark.parametrize(
@@ -159,6 +159,6 @@ def test_a_failed_export_is_not_passed_over(tmp_path, text):
 def test_an_image_that_could_be_either_of_two_is_named_and_not_guessed(tmp_path):
     for name in ("x/a.jpg", "y/a.jpg", "x/b.jpg", "y/b.jpg"):
         picture(tmp_path / name)
-    dataset = load_dataset(coco_file(tmp_path / "val.json", ["a.jpg", "y/b.jpg"]))
+    dataset = check(coco_file(tmp_path / "val.json", ["a.jpg", "y/b.jpg"]))
     assert images_by_split(dataset, tmp_path) == {"val": ["y/b.jpg"]}
-    assert "a.jpg could be" in dataset.problems[0].message
+    assert "a.jpg could be" in dataset.errors[0].message

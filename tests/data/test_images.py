@@ -4,7 +4,7 @@ from PIL import Image, ImageOps
 
 from ssd_detector.data import load_dataset
 from ssd_detector.data.images import UnreadableImageError, load_image, probe_image, upright_rgb
-from tests.data.writers import BOX, objects, picture, voc_file, voc_object, voc_pair, voc_size, write
+from tests.data.writers import objects, picture, voc_file, voc_object, voc_pair, write
 
 ORANGE, GREY = (204, 102, 0), (102, 102, 102)
 
@@ -57,16 +57,6 @@ def test_damaged_exif_does_not_lose_the_picture(tmp_path, exif):
 def test_a_reduced_decode_covers_the_upright_size_asked_for(tmp_path):
     path = picture(tmp_path / "a.jpg", (800, 200), orientation=6)
     assert load_image(path, at_least=(50, 150)).size == (50, 200)
-
-
-def test_boxes_refer_to_the_upright_picture_and_a_disagreeing_size_is_named(tmp_path):
-    for stem, size in (("right", (100, 50)), ("wrong", (50, 100))):
-        picture(tmp_path / f"{stem}.jpg", (50, 100), orientation=6)
-        voc_file(tmp_path / f"{stem}.xml", voc_size(*size), voc_object())
-    dataset = load_dataset(tmp_path)
-    assert objects(dataset) == {"right": [("cat", BOX)], "wrong": [("cat", BOX)]}
-    assert {(sample.width, sample.height) for sample in dataset.split("all")} == {(100, 50)}
-    assert [(p.file, "50x100" in p.message) for p in dataset.problems] == [(str(tmp_path / "wrong.xml"), True)]
 
 
 @pytest.mark.parametrize("kept", [0, 0.02, 0.7])

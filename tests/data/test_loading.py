@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ssd_detector.cli import main
-from ssd_detector.data import check, files, inspection, load_dataset, load_split, training_splits
+from ssd_detector.data import check, inspection, load_dataset, load_split, training_splits, walk
 from ssd_detector.data.splits import hold_out
 from ssd_detector.errors import UserError
 from tests.data.writers import (
@@ -142,7 +142,7 @@ def test_what_is_no_data_set_is_refused(tmp_path, monkeypatch):
     as_yaml(tmp_path / "one"), as_yaml(tmp_path / "two")
     with pytest.raises(UserError, match="several data sets"):
         check(tmp_path)
-    monkeypatch.setattr(files, "MAX_FILES", 3)
+    monkeypatch.setattr(walk, "MAX_FILES", 3)
     with pytest.raises(UserError, match="over 3 files"):
         check(tmp_path)
 

@@ -44,7 +44,7 @@ def test_annotations_are_read_as_meant(tmp_path, xml, expected):
 
 def test_difficult_objects_are_flagged_and_counted(tmp_path):
     flags = ["<difficult>1</difficult>", "<difficult>0</difficult>", "", "<difficult/>", "<difficult>True</difficult>"]
-    voc_pair(tmp_path, "a", *(voc_object(extra=flag) for flag in flags))
+    voc_pair(tmp_path, "a", *(voc_object(corners=(x, 6, 50, 25), extra=flag) for x, flag in enumerate(flags)))
     dataset = read_cleanly(tmp_path)
     assert dataset.split("all")[0].difficult.tolist() == [True, False, False, False, True]
     assert dataset.to_dict()["splits"] == {"train": {"images": 1, "boxes": 5}}
@@ -54,7 +54,6 @@ def test_difficult_objects_are_flagged_and_counted(tmp_path):
     ("corners", "fault"),
     [
         ((9, 9, 9, 9), "no area"),
-        ((50, 6, 11, 25), "inverted"),
         ((200, 6, 300, 25), "no area"),
         (("nan",) * 4, "not finite"),
     ],

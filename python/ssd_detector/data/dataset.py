@@ -4,6 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,9 +13,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ssd_detector.data.images import fingerprint
+from ssd_detector.data.images import UnreadableImageError, fingerprint, read_header
+from ssd_detector.data.options import DataOptions
 from ssd_detector.data.splits import canonical_name
-from ssd_detector.errors import UserError
+from ssd_detector.errors import UserError, printable
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -48,7 +50,7 @@ class Sample:
 
     def fingerprint(self) -> str:
         """16 hexadecimal digits that identify the picture's file even after it is moved, renamed or copied."""
-        return fingerprint(self.image, self.width * self.height)
+        return fingerprint(self.image)
 
 
 _PER_OBJECT = ("boxes", "labels", "difficult", "crowd", "exact_boxes", "areas")
@@ -89,7 +91,7 @@ class Problem:
 
     def __str__(self) -> str:
         place = self.file if self.line is None else f"{self.file}:{self.line}"
-        return f"{place}: {self.message}"
+        return printable(f"{place}: {self.message}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +105,7 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     supercategories: dict[str, str] = field(default_factory=dict)
     files: frozenset[str] = frozenset()  # every picture, annotation and list, whether in use or left out
+    left_out: dict[str, str] = field(default_factory=dict)  # why a picture or annotation is in no split, by file
 
     @staticmethod
     def from_boxes(
@@ -122,9 +125,11 @@ class Dataset:
             class_names: the order of the classes. Any that are not listed follow, sorted.
             split: the split of all pictures, or of each. By default a fifth is held out as ``val``.
         """
-        from ssd_detector.data.loading import from_boxes  # which imports this module
+        from ssd_detector.data.assembly import assemble  # both import this module
+        from ssd_detector.data.formats import memory
 
-        return from_boxes(images, boxes, names, class_names, split)
+        listing = memory.read(images, boxes, names, class_names, split)
+        return assemble(listing, Path("data"), DataOptions(), lambda available, path: available).without_errors()
 
     def filter(
         self, keep: Callable[[Sample], object] | None = None, *, classes: Sequence[str] | None = None
@@ -160,6 +165,7 @@ class Dataset:
             list(dict.fromkeys(problem for part in parts for problem in part.problems)),
             {name: parent for part in parts for name, parent in part.supercategories.items()},
             frozenset().union(*(part.files for part in parts)),
+            {file: why for part in parts for file, why in part.left_out.items() if Path(file) not in samples},
         )
 
     def _with_classes(self, names: list[str]) -> "Dataset":
@@ -173,6 +179,9 @@ class Dataset:
         """Whether writing to ``path`` would replace one of the data set's files, under whatever name."""
         if not os.path.isfile(path):
             return False
+        with suppress(UnreadableImageError):
+            if read_header(path).is_drawing:
+                return False
         target = os.stat(path)
         images = (sample.image for own in self.splits.values() for sample in own)
         files: Iterable[str | Path] = self.files or images
@@ -187,14 +196,24 @@ class Dataset:
     def errors(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.severity == "error"]
 
+    def without_errors(self) -> "Dataset":
+        """This data set, or :class:`UserError` with the first of its errors."""
+        if self.errors:
+            more = len(self.errors) - 1
+            raise UserError(f"{self.errors[0]}" + (f" (`ssd check` lists {more} more error(s))" if more else ""))
+        return self
+
     def to_dict(self) -> dict[str, Any]:
         """What ``ssd check --json`` prints. Difficult objects count as boxes, and crowd regions do not."""
         counts = {name: self.box_counts(name) for name in self.splits}
         return {
             "format": self.format,
             "splits": {name: {"images": len(own), "boxes": sum(counts[name])} for name, own in self.splits.items()},
+            "background": {name: sum(not len(sample.labels) for sample in own) for name, own in self.splits.items()},
             "classes": self.class_names,
             "class_boxes": {name: dict(zip(self.class_names, own, strict=True)) for name, own in counts.items()},
+            "sizes": _sizes(self.split("all")),
+            "left_out": [{"file": file, "reason": reason} for file, reason in self.left_out.items()],
             "problems": [asdict(problem) for problem in self.problems],
         }
 
@@ -202,6 +221,30 @@ class Dataset:
         """How many boxes of each class a split has."""
         labels = np.concatenate([sample.labels[~sample.crowd] for sample in self.splits[split]])
         return np.bincount(labels, minlength=len(self.class_names) + 1)[1:].tolist()
+
+
+def _sizes(samples: list[Sample]) -> dict[str, dict[str, float]]:
+    """The spread of the sides of pictures and boxes in pixels, and of a box's side as a percentage of its picture's."""
+    if not samples:
+        return {}
+    pictures = np.array([(sample.width, sample.height) for sample in samples], dtype=float)
+    objects = ~np.concatenate([sample.crowd for sample in samples])
+    corners = np.concatenate([sample.boxes for sample in samples])[objects]
+    sides = corners[:, 2:] - corners[:, :2]
+    areas = np.repeat(pictures.prod(1), [len(sample.labels) for sample in samples])[objects]
+    columns = {
+        "image_width": pictures[:, 0],
+        "image_height": pictures[:, 1],
+        "box_width": sides[:, 0],
+        "box_height": sides[:, 1],
+        "box_percent": 100 * np.sqrt(sides.prod(1) / areas),
+    }
+    points = {"min": 0, "5%": 5, "median": 50, "95%": 95, "max": 100}
+    return {
+        name: dict(zip(points, np.percentile(own, list(points.values())).round(1).tolist(), strict=True))
+        for name, own in columns.items()
+        if len(own)
+    }
 
 
 def print_problems(problems: Sequence[Problem], limit: int = 20) -> None:

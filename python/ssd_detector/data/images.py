@@ -2,24 +2,31 @@
 
 import hashlib
 import os
+import re
+import stat
 import struct
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
+from ssd_detector.data.conversion import flatten, to_bytes
 from ssd_detector.errors import UserError
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".mpo", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
+MAX_PIXELS = 300_000_000  # the largest phone cameras have 200 million
 # Pillow goes by content, and would otherwise hand PostScript named ".jpg" to Ghostscript.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
 # A JPEG's comment or a PNG's "Comment" text. It keeps a picture that we drew out of data sets, whatever its name.
 DRAWN_COMMENT = "drawn by ssd-ext"
 _HASHED_BYTES = 1 << 14
+_LATE_ORIENTATION = re.compile(rb"eXIf|[tzi][ET]Xt(exif|Raw profile type exif|XML:com.adobe.xmp)")
 _JPEG_END = b"\xff\xd9"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,13 +37,22 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)
+SIDEWAYS = (5, 6, 7, 8)
 
 
 class UnreadableImageError(UserError):
     """A missing, truncated or unknown image file. ``reason`` is the message without the path."""
 
     reason = ""
+
+
+class Header(NamedTuple):
+    """A picture's upright size, its EXIF orientation from 1 to 8, and whether it carries ``DRAWN_COMMENT``."""
+
+    width: int
+    height: int
+    orientation: int
+    is_drawing: bool
 
 
 def load_image(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Image.Image:
@@ -46,58 +62,56 @@ def load_image(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None
         at_least: an upright (width, height). A JPEG is then decoded at 1/2, 1/4 or 1/8 of its size if that still
             covers it, which is faster.
     """
-    with _opened(path) as image:
-        if at_least is not None:
-            width, height = _upright_size(at_least, image)
+    with _opened(path) as (image, file):
+        if at_least is not None and image.format in ("JPEG", "MPO"):
+            width, height = at_least[::-1] if _orientation(image) in SIDEWAYS else at_least
             image.draft(None, (max(width, 1), max(height, 1)))
-        return upright_rgb(image)
+        return _decode(image, file)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """Apply a picture's EXIF orientation and bring it to 8-bit RGB. An alpha channel is dropped."""
-    turn = _TURNS.get(_orientation(image))
-    image.load()
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255, which turns deep pictures white.
-        pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        peak = pixels.max(initial=0)
-        white = 65535 if image.mode.startswith("I;16") or peak > 255 else 1 if image.mode == "F" and peak <= 1 else 255
-        image = Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if turn is not None:
-        image = image.transpose(turn)
-        image.info = {}  # or a second call would turn it again
-    return image
+    """Apply a picture's EXIF orientation and bring it to 8-bit RGB."""
+    image.load()  # a PNG may give its orientation after its pixels, and Pillow turns a TIFF as it loads it
+    return _turned(_rgb(image), image)
+
+
+def read_header(path: str | os.PathLike[str]) -> Header:
+    """Describe a file that is whole, without decoding it where the format allows."""
+    with _opened(path) as (image, file):
+        drawn = image.info.get("comment", image.info.get("Comment")) in (DRAWN_COMMENT, DRAWN_COMMENT.encode())
+        if image.format == "TIFF":
+            orientation = _orientation(image)
+            return Header(*_decode(image, file).size, orientation, drawn)
+        size = image.size
+        if image.format in ("JPEG", "MPO"):
+            file.seek(-len(_JPEG_END), os.SEEK_END)
+            if file.read() != _JPEG_END:  # phones append data after the end marker, so its absence proves nothing
+                image.draft(None, (1, 1))
+                image.load()
+        elif image.format == "PNG":
+            file.seek(0)
+            content = file.read()
+            image.load() if _LATE_ORIENTATION.search(content, content.rfind(b"IDAT")) else image.verify()
+        else:
+            image.load()
+        orientation = _orientation(image)
+        width, height = size[::-1] if orientation in SIDEWAYS else size
+        return Header(width, height, orientation, drawn)
 
 
 def probe_image(path: str | os.PathLike[str]) -> tuple[int, int]:
-    """The upright (width, height) of a file that is whole, found without decoding where the format allows."""
-    with _opened(path) as image:
-        size = _upright_size(image.size, image)
-        if image.format == "PNG":
-            image.verify()
-            return size
-        if image.format in ("JPEG", "MPO"):
-            file = image.fp  # type: ignore[attr-defined]
-            file.seek(-len(_JPEG_END), os.SEEK_END)
-            # Phones append data after the end marker, so its absence proves nothing.
-            if file.read() != _JPEG_END:
-                image.draft(None, (1, 1))
-                image.load()
-            return size
-        return upright_rgb(image).size
+    """The upright (width, height) of a file that is whole."""
+    return read_header(path)[:2]
 
 
-def fingerprint(path: str | os.PathLike[str], pixels: int) -> str:
-    """16 hexadecimal digits that are the same for a picture of ``pixels`` pixels and for its copies."""
+def fingerprint(path: str | os.PathLike[str]) -> str:
+    """16 hexadecimal digits that are the same for a picture's file and for its copies."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         digest = hashlib.sha256(str(size).encode())
         # In a compressed stream, a change anywhere moves all that follows it.
-        if size > 4 * _HASHED_BYTES and file.read(2) in (b"\xff\xd8", b"\x89P"):
+        is_sampled = size > 4 * _HASHED_BYTES and file.read(2) in (b"\xff\xd8", b"\x89P")
+        if is_sampled:
             for start in (size // 2, size - _HASHED_BYTES):
                 file.seek(start)
                 digest.update(file.read(_HASHED_BYTES))
@@ -106,34 +120,115 @@ def fingerprint(path: str | os.PathLike[str], pixels: int) -> str:
             while block := file.read(1 << 20):
                 digest.update(block)
     # Blank frames are equal without being copies of one photograph, so their names tell them apart.
-    if size < 1024 + pixels / 32 and load_image(path, at_least=(1, 1)).getcolors(1):
+    if size < _HASHED_BYTES and _is_blank(path, size):
         digest.update(os.fsencode(os.path.basename(path)))
     return digest.hexdigest()[:16]
 
 
+def _is_blank(path: str | os.PathLike[str], size: int) -> bool:
+    with suppress(UnreadableImageError), _opened(path) as (image, _):
+        return size < 1024 + image.width * image.height / 32 and image.convert("RGB").getcolors(1) is not None
+    return False
+
+
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, IO[bytes]]]:
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
+            raise OSError("not a regular file")
         with open(path, "rb") as file:
-            yield Image.open(file, formats=_DECODERS)
-    except (*_DECODING_ERRORS, KeyError) as cause:  # KeyError: a Pillow too old for the last decoder
-        unknown = isinstance(cause, UnidentifiedImageError | KeyError)
-        detail = "not a known image format" if unknown else getattr(cause, "strerror", None) or cause
-        error = UnreadableImageError(f"{path}: cannot read the image ({detail})")
-        error.reason = f"cannot read the image ({detail})"
+            yield _identify(file), file
+    except _DECODING_ERRORS as cause:
+        reason = f"cannot read the image ({getattr(cause, 'strerror', None) or cause})"
+        error = UnreadableImageError(f"{path}: {reason}")
+        error.reason = reason
         raise error from cause
 
 
+def _identify(file: IO[bytes]) -> Any:
+    """As ``Image.open``, but with our size limit. Pillow's is lower, and can be changed only for the whole process."""
+    file.seek(0)
+    start = file.read(16)
+    for name in _DECODERS:
+        if name not in Image.OPEN:
+            Image.preinit() if name in _DECODERS[:5] else Image.init()
+        decoder, accepts = Image.OPEN.get(name, (None, None))
+        if decoder and accepts and (verdict := accepts(start)) and not isinstance(verdict, str):
+            file.seek(0)
+            image: Any = decoder(file, "")
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            return image
+    raise ValueError("not a known image format")
+
+
+def _decode(image: Any, file: IO[bytes]) -> Image.Image:
+    if image.format == "TIFF" and image.is_animated and len(image.getbands()) == 1 and image.mode != "P":
+        bands = _tiff_bands(file)
+        if len(bands) > 1:
+            return Image.fromarray(np.dstack(bands)) if bands[0].dtype == np.uint8 else to_bytes(np.dstack(bands))
+    if image.format in ("PNG", "TIFF") and re.search("RGB.?;16", str(image.tile[0].args)):
+        high, low = (np.asarray(_loaded(own))[..., :3] for own in (image, _low_bytes(_identify(file))))
+        return _turned(to_bytes(high.astype(np.uint16) << 8 | low), image)
+    return upright_rgb(_loaded(image))
+
+
+def _loaded(image: Any) -> Any:
+    if image.format == "TIFF" and image.width * image.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
+        # The TIFF decoder applies Pillow's limit once more, unless it is given the memory.
+        image.im = Image.new(image.mode, (image.tag_v2[256], image.tag_v2[257]), None).im
+    image.load()
+    return image
+
+
+def _tiff_bands(file: IO[bytes]) -> list[Any]:
+    """The pages that have the first one's size. Smaller ones are previews."""
+    image = _identify(file)
+    size, bands = image.size, []
+    with suppress(EOFError):
+        for page in range(4):
+            image.seek(page)
+            if image.size != size:
+                break
+            bands.append(np.asarray(_loaded(image)))
+    if len(bands) not in (1, 3):
+        raise ValueError("its pages are bands or frames, and only three bands make a picture; save one to three as RGB")
+    return bands
+
+
+def _low_bytes(image: Any) -> Any:
+    """Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
+    swaps = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+    def swapped(args: Any) -> Any:
+        if isinstance(args, tuple):
+            return (swapped(args[0]), *args[1:])
+        return args[:-1] + swaps[args[-1]]
+
+    image.tile = [tile._replace(args=swapped(tile.args)) for tile in image.tile]
+    return image
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = to_bytes(np.asarray(image))
+    elif image.has_transparency_data:
+        image = flatten(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _turned(picture: Image.Image, original: Image.Image) -> Image.Image:
+    turn = None if original.format == "TIFF" else _TURNS.get(_orientation(original))
+    if turn is not None:
+        picture = picture.transpose(turn)
+        picture.info = {}  # or a second call would turn it again
+    return picture
+
+
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
-        return 1
     try:
-        # The base method reads the header only; PNG's override decodes the whole picture first.
+        # The base method reads what is known so far; PNG's override decodes the whole picture first.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except _DECODING_ERRORS:
         return 1
-    return orientation if isinstance(orientation, int) else 1
-
-
-def _upright_size(size: tuple[int, int], image: Image.Image) -> tuple[int, int]:
-    return (size[1], size[0]) if _orientation(image) in _SIDEWAYS else size
+    return orientation if isinstance(orientation, int) and orientation in _TURNS else 1

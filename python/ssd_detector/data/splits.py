@@ -1,42 +1,81 @@
 """What splits are called, and how data without any is divided."""
 
 import hashlib
+import os
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import TypeVar
+
+from ssd_detector.data.images import fingerprint
+from ssd_detector.data.names import file_stem, shared_start, words
 
 Item = TypeVar("Item")
 
 HELD_OUT_SHARE = 0.2
 STANDARD_NAMES = ("train", "val", "trainval", "test")
-_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
-_SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])")
-
-
-def _standard(word: str) -> str:
-    return _SPELLINGS.get(word, word)
+_SPLIT_WORD = re.compile(r"(trainval|train|val|test)(?:ing|id|idation)?(?:set|data|dataset|images|imgs|labels)?")
+_ROBOFLOW_COPY = re.compile(r"(_[A-Za-z]{3,4})?\.rf\.[0-9a-f]+$")
+_EDITED_COPY = re.compile(r"([ _-]+(aug|augmented|copy|[hv]?flip|flipped|rot|rotated)[ _()\d-]*)+$", re.IGNORECASE)
 
 
 def canonical_name(name: str) -> str | None:
     """``val`` for ``Valid``, ``validation`` or ``val2017``, and so on; ``None`` for any other kind of name."""
-    word = _standard(name.lower().rstrip("0123456789"))
-    return word if word in STANDARD_NAMES else None
+    found = _SPLIT_WORD.fullmatch(name.lower().rstrip("0123456789"))
+    return found[1] if found else None
 
 
-def split_named_in(parts: Iterable[str]) -> str | None:
-    """The split that the last telling part of a path mentions, as ``train_images`` or ``instances_val2017`` do."""
-    words = _SPLIT_WORD.findall("/".join(parts).lower())
-    return _standard(words[-1]) if words else None
+def split_named_in(*parts: str) -> str | None:
+    """The split that the first telling part of a path mentions, as ``TrainSet`` or ``instances_val2017`` do."""
+    for part in parts:
+        names = set(filter(None, map(canonical_name, words(part))))
+        if len(names) == 1 or names == {"train", "val"}:
+            return "".join(sorted(names))
+    return None
 
 
-def hold_out(items: Sequence[Item], stem: Callable[[Item], str]) -> tuple[list[Item], list[Item]]:
-    """Divide items into about four fifths to train on and one fifth to validate on.
+def splits_of_paths(paths: Sequence[Sequence[str]]) -> list[str | None]:
+    """The split that each path, given as its parts, stands for.
 
-    An item's side depends on its file stem alone, so it survives moving, converting or extending the data. The one
-    exception keeps tiny data usable: of two or more stems, each side gets at least one.
+    Splits are told apart at one depth. A class folder named ``train`` at another depth therefore changes nothing.
     """
-    draws = [_draw(stem(item)) for item in items]
+    for parts in zip(*paths, strict=False):
+        names = [split_named_in(part) for part in parts]
+        if all(names) and len(set(names)) > 1:
+            return names
+    shared = shared_start(*paths)
+    names = [split_named_in(*path[shared:]) for path in paths]
+    return names if any(names) else [split_named_in(*path[:shared][::-1]) for path in paths]
+
+
+def copies(paths: Iterable[str]) -> dict[str, str]:
+    """For each file that has the same content as others among ``paths``, the one of them with the first stem."""
+    status = {path: os.stat(path) for path in paths if os.path.exists(path)}
+    sizes = Counter(own.st_size for own in status.values())
+    first_link: dict[tuple[int, int], str] = {}
+    read = cache(fingerprint)
+    groups = defaultdict(list)
+    for path, own in status.items():
+        if sizes[own.st_size] > 1 and os.access(path, os.R_OK):
+            groups[read(first_link.setdefault((own.st_dev, own.st_ino), path) if own.st_ino else path)].append(path)
+    firsts = [(min(group, key=file_stem), group) for group in groups.values() if len(group) > 1]
+    return {path: first for first, group in firsts for path in group}
+
+
+def hold_out(items: Sequence[Item], path: Callable[[Item], str]) -> tuple[list[Item], list[Item]]:
+    """Divide pictures into about four fifths to train on and one fifth to validate on.
+
+    A picture's side depends on the stem of its original alone, so it survives moving, converting or extending the
+    data, and copies stay together. The one exception keeps tiny data usable: each side gets at least one stem.
+    """
+    paths = list(map(path, items))
+    same = copies(paths)
+    stems = [_ROBOFLOW_COPY.sub("", file_stem(same.get(own, own))) for own in paths]
+    known = set(stems)
+    stems = [original if (original := _EDITED_COPY.sub("", stem)) in known else stem for stem in stems]
+    draws = list(map(_draw, stems if len(set(stems)) > 1 else map(file_stem, paths)))
     distinct = sorted(set(draws))
     limit = min(max(HELD_OUT_SHARE, distinct[0]), distinct[-2]) if len(distinct) > 1 else -1.0
     train = [item for item, draw in zip(items, draws, strict=True) if draw > limit]

@@ -31,7 +31,7 @@ def walk(root: str) -> Walk:
     while pending:
         folder = pending.popleft()
         real = os.path.realpath(folder)
-        if real in entered or real_root.startswith(os.path.join(real, "")) and real != real_root:
+        if real in entered or (real_root.startswith(os.path.join(real, "")) and real != real_root):
             found.aliases[folder] = entered.get(real, real)
             continue
         entered[real] = folder
