@@ -20,7 +20,7 @@ COMMANDS = {
     "priors": "show how a model's priors cover a data set, and fit them",
     "export": "write a detector as one ONNX file",
 }
-_EXTRA = ("huggingface_hub", "matplotlib", "PIL", "rich", "safetensors", "tyro", "yaml")
+_EXTRA = ("huggingface_hub", "lxml", "matplotlib", "PIL", "rich", "safetensors", "tyro", "yaml")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

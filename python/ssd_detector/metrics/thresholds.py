@@ -36,7 +36,7 @@ class ScoreCurve:
         """From detections in any order, each of them right or wrong."""
         order = np.argsort(-scores, kind="stable")
         ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # no threshold can part equal scores
-        return cls(scores[order[ends]], ends + 1, np.cumsum(correct[order])[ends], objects)
+        return cls(scores[order[ends]], ends + 1, np.cumsum(correct[order], dtype=np.int64)[ends], objects)
 
     @property
     def precision(self) -> NDArray[np.float64]:
