@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import save_file
 
 from ssd_detector import UserError
-from ssd_detector.model import vgg
-from ssd_detector.model.extras import SmallMapConv
+from ssd_detector.model.backbones import LAYOUTS, vgg
 from ssd_detector.model.fitting import fit_priors
+from ssd_detector.model.layers import SmallMapConv
 from ssd_detector.model.network import SSD
-from ssd_detector.model.pretrained import load_backbone
-from ssd_detector.model.spec import LAYOUTS, standard_spec
+from ssd_detector.model.pretrained import pretrained_model
+from ssd_detector.model.spec import standard_spec
 
 VOC = [f"class {label}" for label in range(20)]
 
@@ -144,14 +144,11 @@ def test_mobilenet_equals_the_classifier_it_was_loaded_from(library, tmp_path):
     module = pytest.importorskip(library)
     classifier = module.create_model("mobilenetv2_100") if library == "timm" else module.models.mobilenet_v2()
     torch.save(with_random_statistics(classifier).state_dict(), tmp_path / "classifier.pth")
-    model = SSD(standard_spec("mobilenet", ["a"]))
-    load_backbone(model, str(tmp_path / "classifier.pth"))
+    model = pretrained_model(standard_spec("mobilenet", ["a"]), str(tmp_path / "classifier.pth"))
     images = torch.randn(1, 3, 70, 70)
     expected = (classifier.forward_features if library == "timm" else classifier.features)(images)
     assert expected.std() > 0.01
-    torch.testing.assert_close(
-        torch.nn.Sequential(*model.for_inference().stages[:3])(images), expected, atol=1e-3, rtol=1e-3
-    )
+    torch.testing.assert_close(model.for_inference().stages(images)[2], expected, atol=1e-3, rtol=1e-3)
 
 
 def test_fc6_and_fc7_are_subsampled_from_the_classifier():
@@ -174,12 +171,34 @@ def test_fc6_and_fc7_are_subsampled_from_the_classifier():
 
 
 def test_a_wrong_backbone_file_is_named(tmp_path):
-    model = SSD(standard_spec("mobilenet-small", ["a"]))
+    spec = standard_spec("mobilenet-small", ["a"])
     save_file({"weight": torch.ones(1)}, tmp_path / "other.safetensors")
     (tmp_path / "text.pth").write_text("not weights")
     for name in ("other.safetensors", "text.pth", "missing.pth"):
         with pytest.raises(UserError, match=name):
-            load_backbone(model, str(tmp_path / name))
+            pretrained_model(spec, str(tmp_path / name))
+
+
+def test_a_vgg_file_of_torchvisions_needs_its_pixel_scale(tmp_path):
+    spec = standard_spec("ssd300", ["a"], input_size=(64, 64), sources=[0, 1])
+    convolutions = [layer for layer in SSD(spec).stages.modules() if isinstance(layer, torch.nn.Conv2d)]
+    state = {
+        f"features.{index}.{key}": value
+        for index, layer in zip((0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28), convolutions, strict=False)
+        for key, value in layer.state_dict().items()
+    }
+    missing = torch.tensor(math.nan)
+    for layer, inputs in (("classifier.0", 512 * 49), ("classifier.3", 4096)):
+        state |= {f"{layer}.weight": missing.expand(4096, inputs), f"{layer}.bias": missing.expand(4096)}
+    unnamed, published = tmp_path / "vgg.pth", tmp_path / "vgg16_features-amdegroot-88682ab5.pth"
+    for path in (unnamed, published):
+        torch.save(state, path)
+    with pytest.raises(UserError, match="--pixel-scale 0-255"):
+        pretrained_model(spec, str(unnamed))
+    assert pretrained_model(spec, str(unnamed), "normalised").spec.preprocessing == spec.preprocessing
+    for model in (pretrained_model(spec, str(unnamed), "0-255"), pretrained_model(spec, str(published))):
+        assert model.std.flatten().tolist() == [1, 1, 1]
+        assert model(torch.zeros(1, 3, 64, 64))[0].isfinite().all()
 
 
 def test_fitted_priors_move_to_the_boxes_and_keep_the_network_size():

@@ -1,15 +1,18 @@
-"""The SSD network: a chain of stages, with two small heads on each source map."""
+"""The SSD network: a backbone, perhaps a feature pyramid, and two small heads on each feature map."""
 
 import copy
 import math
-from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ssd_detector.model import mobilenet, vgg
-from ssd_detector.model.extras import xavier
+from ssd_detector.errors import UserError
+from ssd_detector.model.layers import ConvNorm, L2Norm, xavier
 from ssd_detector.model.priors import tile_priors
+from ssd_detector.model.provenance import Provenance
+from ssd_detector.model.pyramid import FeaturePyramid, pyramid_grids
 from ssd_detector.model.spec import ModelSpec
 
 _INITIAL_OBJECT_ODDS = 0.02  # nearly every prior is background, so the first steps need not learn that
@@ -20,7 +23,7 @@ class SSD(nn.Module):
 
     Attributes:
         priors: ``[P, 4]`` corners in pixels of the input.
-        grids: rows and columns of each source map in use.
+        grids: rows and columns of each feature map that has heads.
     """
 
     priors: Tensor
@@ -29,17 +32,20 @@ class SSD(nn.Module):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec = spec
-        family = vgg if spec.is_vgg else mobilenet
-        self.stages = nn.ModuleList(family.build_stages(spec)[: spec.sources[-1] + 1])
-        self.l2_norm = vgg.L2Norm(512) if spec.is_vgg and 0 in spec.sources else nn.Identity()
+        self.spec, self.provenance = spec, Provenance()
         self._frozen: list[nn.Module] = []
+        self.stages, shapes = _build_backbone(spec)
+        normalised = spec.backbone.normalised_channels if 0 in spec.sources else 0
+        self.l2_norm = L2Norm(normalised) if normalised else nn.Identity()
 
-        with torch.no_grad():  # an empty batch gives every map's real shape without any arithmetic
-            maps = self.eval()._source_maps(torch.empty(0, 3, *spec.input_size))
-        self.grids = [(features.shape[2], features.shape[3]) for features in maps]
-        cells = [(features.shape[1], len(shapes)) for features, shapes in zip(maps, spec.priors.shapes, strict=True)]
-        self.score_heads = nn.ModuleList(_score_head(channels, count, spec.columns) for channels, count in cells)
+        if spec.is_pyramid:
+            self.grids = pyramid_grids(*spec.input_size)
+            self.pyramid = FeaturePyramid([shape[1] for shape in shapes], spec.width)
+            cells = [(spec.width, 1)]  # one pair of heads serves every level
+        else:
+            self.grids = [(shape[2], shape[3]) for shape in shapes]
+            cells = [(shape[1], len(cell)) for shape, cell in zip(shapes, spec.priors.shapes, strict=True)]
+        self.score_heads = nn.ModuleList(_score_head(channels, count, spec) for channels, count in cells)
         self.offset_heads = nn.ModuleList(_head(channels, count * 4) for channels, count in cells)
 
         self.register_buffer("priors", tile_priors(spec, self.grids), persistent=False)
@@ -49,12 +55,21 @@ class SSD(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Take ``[B, 3, H, W]`` RGB in 0-255, of any type; give logits ``[B, P, C]`` and offsets ``[B, P, 4]``."""
-        maps = self._source_maps((images - self.mean) / self.std)
+        finest, *coarser = self.stages((images - self.mean) / self.std)
+        maps = [self.l2_norm(finest), *coarser]
+        if self.spec.is_pyramid:
+            maps = self.pyramid(maps, pyramid_grids(*images.shape[2:]))
         return _predict(self.score_heads, maps, self.spec.columns), _predict(self.offset_heads, maps, 4)
+
+    def priors_at(self, height: int, width: int) -> Tensor:
+        """The priors of a pyramid's outputs for pictures of another size than its input."""
+        if (height, width) == self.spec.input_size:
+            return self.priors
+        return tile_priors(self.spec, pyramid_grids(height, width)).to(self.priors.device)
 
     def freeze(self, halvings: int) -> None:
         """Fix the weights and statistics of the backbone until it has halved the picture this many times."""
-        self._frozen = list(self._layers_until(halvings))
+        self._frozen = list(self.stages.layers_until(halvings))
         for layer in self._frozen:
             layer.requires_grad_(False)
         self.train(self.training)
@@ -70,38 +85,41 @@ class SSD(nn.Module):
         network = copy.deepcopy(self).eval()
         for parent in list(network.modules()):
             for name, layer in parent.named_children():
-                if isinstance(layer, mobilenet.ConvNorm):
+                if isinstance(layer, ConvNorm):
                     setattr(parent, name, layer.folded())
         return network.requires_grad_(False).to(memory_format=torch.channels_last)
 
-    def _source_maps(self, features: Tensor) -> list[Tensor]:
-        maps = []
-        for index, stage in enumerate(self.stages):
-            features = stage(features)
-            if index in self.spec.sources:
-                maps.append(self.l2_norm(features) if index == 0 else features)
-        return maps
 
-    def _layers_until(self, halvings: int) -> Iterator[nn.Module]:
-        for stage in self.stages:
-            for layer in stage.children():
-                if halvings <= 0:
-                    return
-                yield layer
-                halvings -= sum(getattr(part, "stride", 1) in (2, (2, 2)) for part in layer.modules())
+def _build_backbone(spec: ModelSpec) -> tuple[Any, list[torch.Size]]:
+    """The backbone, and the shapes of its maps."""
+    # An empty batch gives the shapes without any arithmetic, but not every timm model takes one.
+    images = torch.zeros(int(spec.timm_model is not None), 3, *spec.input_size)
+    try:
+        backbone = spec.backbone.module.build(spec)
+        with torch.no_grad():
+            return backbone, [features.shape for features in backbone.eval()(images)]
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        if spec.timm_model is None:
+            raise
+        size = "x".join(map(str, spec.input_size))
+        raise UserError(f"timm's {spec.timm_model} gives no feature maps at {size} pixels: {error}") from error
 
 
 def _head(channels: int, outputs: int) -> nn.Conv2d:
     return xavier(nn.Conv2d(channels, outputs, 3, padding=1), gain=0.1)
 
 
-def _score_head(channels: int, shapes: int, columns: int) -> nn.Conv2d:
-    head = _head(channels, shapes * columns)
+def _score_head(channels: int, shapes: int, spec: ModelSpec) -> nn.Conv2d:
+    head = _head(channels, shapes * spec.columns)
     assert head.bias is not None
-    head.bias.data[::columns] = math.log(max(columns - 1, 1) / _INITIAL_OBJECT_ODDS)
+    background = math.log(max(len(spec.class_names), 1) / _INITIAL_OBJECT_ODDS)
+    if spec.activation == "softmax":
+        head.bias.data[:: spec.columns] = background
+    else:
+        head.bias.data[:] = -background
     return head
 
 
 def _predict(heads: nn.ModuleList, maps: list[Tensor], width: int) -> Tensor:
-    rows = [head(features).permute(0, 2, 3, 1).flatten(1) for head, features in zip(heads, maps, strict=True)]
+    rows = [head(features).permute(0, 2, 3, 1).flatten(1) for head, features in zip(cycle(heads), maps)]
     return torch.cat(rows, dim=1).unflatten(1, (-1, width))

@@ -18,9 +18,10 @@ def tile_priors(spec: ModelSpec, grids: Sequence[tuple[int, int]]) -> Tensor:
         cells = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).double()
         centres = ((cells + 0.5) * step)[:, None]  # [cells, 1, 2]
         sizes = torch.tensor(shapes, dtype=torch.float64)  # [shapes, 2]
-        if spec.priors.clip != "none":
+        if spec.priors.clip in ("size", "centre_and_size"):
             sizes = sizes.minimum(extent)
         if spec.priors.clip == "centre_and_size":
             centres = centres.minimum(extent)
         levels.append(torch.cat([centres - sizes / 2, centres + sizes / 2], dim=2).flatten(0, 1))
-    return torch.cat(levels).float()
+    priors = torch.cat(levels)
+    return (priors.clamp(min=0).minimum(extent.repeat(2)) if spec.priors.clip == "corners" else priors).float()

@@ -3,29 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
-from ssd_detector.model.extras import SmallMapConv, extra_stage
+from ssd_detector.model.layers import SmallMapConv, Stages, extra_stage
 from ssd_detector.model.spec import ModelSpec
 
 _BLOCKS = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # channels and convolutions
 _CLASSIFIER_INDICES = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)  # of `features`, in timm and torchvision
 
 
-class L2Norm(nn.Module):
-    """Gives every cell unit length, then a learned scale: conv4_3 is far larger than the later maps."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.scale = nn.Parameter(torch.full((channels,), 20.0))
-
-    def forward(self, features: Tensor) -> Tensor:
-        cells = nn.functional.normalize(features.permute(0, 2, 3, 1).float(), dim=3)
-        return (cells * self.scale).permute(0, 3, 1, 2)
-
-
-def build_stages(spec: ModelSpec) -> list[nn.Sequential]:
+def build(spec: ModelSpec) -> Stages:
     """One stage per source map: conv4_3, fc7, then the extras. Without atrous layers, conv5_3 comes before fc7."""
     stages: list[OrderedDict[str, nn.Module]] = [OrderedDict(), OrderedDict()]
 
@@ -54,7 +41,7 @@ def build_stages(spec: ModelSpec) -> list[nn.Sequential]:
         extras += [extra_stage(256, 256, stride=1, padding=0) for _ in range(2)]
     else:
         extras += [extra_stage(256, 256), extra_stage(256, 256), extra_stage(256, 256, kernel=4, stride=1)]
-    return [*(nn.Sequential(stage) for stage in stages), *extras]
+    return Stages([*(nn.Sequential(stage) for stage in stages), *extras], spec.sources)
 
 
 def load_classifier(stages: nn.ModuleList, state: Mapping[str, Tensor]) -> None:
@@ -73,4 +60,5 @@ def load_classifier(stages: nn.ModuleList, state: Mapping[str, Tensor]) -> None:
         ("fc6", fc6, state[f"{fc6}.weight"].view(4096, 512, 7, 7)[::every, :, ::taps, ::taps]),
         ("fc7", fc7, state[f"{fc7}.weight"].view(4096, 4096, 1, 1)[::every, ::every]),
     ):
-        layers[name].load_state_dict({"weight": weight, "bias": state[f"{key}.bias"][::every]})
+        if weight.nan_to_num().any():  # IMAGENET1K_FEATURES has no values for these layers
+            layers[name].load_state_dict({"weight": weight, "bias": state[f"{key}.bias"][::every]})
