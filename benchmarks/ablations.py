@@ -15,7 +15,7 @@ import tyro
 
 from ssd_detector import Detector, UserError, train
 from ssd_detector.model.network import SSD
-from ssd_detector.model.spec import Architecture, standard_spec
+from ssd_detector.model.spec import standard_spec
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Options:
     data: tyro.conf.Positional[Path]
     out: Path
     """The folder for the runs."""
-    model: Architecture = "mobilenet"
+    model: str = "mobilenet"
     epochs: int | None = None
     """By default, as many as `ssd train` takes."""
     train_split: str | None = None

@@ -16,16 +16,18 @@ from ssd_detector.data import load_dataset
 from ssd_detector.data.augmentation import Augmentation
 from ssd_detector.model.spec import standard_spec
 from ssd_detector.training.batches import Batches
-from ssd_detector.training.distributed import Team
+from ssd_detector.training.crops import training_crops
+from ssd_detector.training.distributed import ProcessGroup
 
 IMAGES = 200
 
 
 def ours(samples):
     augmentation = Augmentation(standard_spec("ssd300", ["object"]), "paper", zoom_out=4)
-    batches = Batches(samples, augmentation, 1, 0, Team(torch.device("cpu")))  # new, so nothing is cached
-    for step in range(len(samples)):
-        assert batches[step].images.shape == (1, 3, 300, 300)
+    batches = Batches(training_crops(samples), augmentation, 1, 0, ProcessGroup())
+    with batches.load(range(len(samples)), 0, torch.device("cpu")) as loaded:  # one epoch, so nothing is cached
+        for batch in loaded:
+            assert batch.images.shape == (1, 3, 300, 300)
 
 
 def torchvision(samples):

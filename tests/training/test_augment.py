@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ssd_detector.data.augmentation import Augmentation
+from ssd_detector.data.augmentation import CROWD, Augmentation
 from ssd_detector.model.spec import Preprocessing, standard_spec
 
 SPEC = standard_spec("mobilenet", ["a"], input_size=(96, 128))
@@ -17,9 +17,10 @@ def red_box_on_green():
     return pixels
 
 
-def examples(style, zoom_out, boxes=BOX, count=200):
-    augment, pixels = Augmentation(SPEC, style, zoom_out), red_box_on_green()
-    return [augment(pixels, boxes, np.random.default_rng(seed)) for seed in range(count)]
+def examples(style, zoom_out, boxes=BOX, count=200, labels=None, weights=None, **options):
+    augment, pixels = Augmentation(SPEC, style, zoom_out, **options), red_box_on_green()
+    labels = np.arange(1, len(boxes) + 1) if labels is None else np.array(labels)
+    return [augment(pixels, boxes, labels, np.random.default_rng(seed), weights) for seed in range(count)]
 
 
 @pytest.mark.parametrize("style", ["none", "mirror", "mild", "paper"])
@@ -49,22 +50,51 @@ def test_canvas_shows_only_when_zooming_out(style):
 def test_paper_crops_keep_an_object_and_say_which():
     boxes = np.array([[0.0, 0.0, 0.1, 0.1], [0.5, 0.5, 0.9, 0.9]])
     results = examples("paper", 4, boxes)
-    assert all(kept.any() for _, _, kept in results)
-    assert not all(kept.all() for _, _, kept in results)
-    assert all(len(moved) == kept.sum() for _, moved, kept in results)
+    assert {tuple(labels) for _, _, labels in results} == {(1,), (2,), (1, 2)}
+    assert all(len(moved) == len(labels) for _, moved, labels in results)
+
+
+def test_small_crops_keep_the_scale_and_are_aimed_at_objects():
+    corner = np.array([[0.0, 0.0, 0.1, 0.1]])
+    blind, aimed = (examples("mild", 1, corner, weights=w, crop_size=(32, 32)) for w in (None, np.ones(1)))
+    assert {view.shape for view, _, _ in aimed} == {(3, 32, 32)}
+    assert sum(len(boxes) for _, boxes, _ in blind) < 10 < 120 < sum(len(boxes) for _, boxes, _ in aimed) < 165
+    assert 12.8 < max(boxes[0, 2] - boxes[0, 0] for _, boxes, _ in aimed if len(boxes)) < 12.8 / 0.7 + 1
+
+
+def test_any_visible_part_of_a_crowd_is_kept():
+    boxes = np.array([[0.0, 0.0, 1.0, 1.0]] * 2)
+    assert {tuple(labels) for *_, labels in examples("mild", 1, boxes, labels=[1, CROWD], crop_size=(32, 32))} == {
+        (CROWD,)
+    }
+
+
+def test_mirroring_can_be_turned_off():
+    assert all(boxes[0, 0] < 64 for _, boxes, _ in examples("mirror", 1, mirror=False))
+
+
+def test_pictures_are_resized_with_and_without_antialiasing():
+    stripes = (torch.arange(640) % 2 * 100 + 60).to(torch.uint8).expand(3, 480, 640)
+    augment = Augmentation(SPEC, "mild", 1)
+    spreads = [augment(stripes, BOX, np.array([1]), np.random.default_rng(seed))[0].float().std() for seed in range(50)]
+    assert 10 < sum(spread < 5 for spread in spreads) < 35
 
 
 def test_background_and_one_pixel_pictures():
     augment = Augmentation(SPEC)
     for seed in range(50):
-        view, boxes, _ = augment(torch.zeros(3, 1, 1, dtype=torch.uint8), np.empty((0, 4)), np.random.default_rng(seed))
+        view, boxes, _ = augment(
+            torch.zeros(3, 1, 1, dtype=torch.uint8), np.empty((0, 4)), np.empty(0, int), np.random.default_rng(seed)
+        )
         assert boxes.shape == (0, 4)
         assert not (view == CANVAS).all()
 
 
 def test_colour_changes_leave_grey_grey_and_the_source_alone():
     grey = torch.full((3, 96, 128), 100, dtype=torch.uint8)
-    views = [Augmentation(SPEC, "paper", 1)(grey, BOX, np.random.default_rng(seed))[0] for seed in range(100)]
+    views = [
+        Augmentation(SPEC, "paper", 1)(grey, BOX, np.array([1]), np.random.default_rng(seed))[0] for seed in range(100)
+    ]
     levels = [view.unique().item() for view in views]
     assert 34 <= min(levels) < 70
     assert 140 < max(levels) <= 198

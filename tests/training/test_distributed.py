@@ -7,7 +7,7 @@ import torch
 
 from ssd_detector import train, validate
 from ssd_detector.model.weights import load_weights
-from tests.training.tiny import TINY
+from tests.training.tiny import PYRAMID, TINY
 
 # VGG has no batch normalisation, which would depend on how a batch is shared. An odd batch is shared unevenly.
 SETTINGS = TINY | {
@@ -23,25 +23,21 @@ import json, sys
 from ssd_detector import train
 from ssd_detector.training import plots
 
-plots.plot_precision_recall = lambda scores, epoch, path: path.write_text(json.dumps(scores.to_dict()))
+plots.plot_precision_recall = lambda scores, names, epoch, path: path.write_text(json.dumps(scores.to_dict()))
 train(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))
 """
 
 
+def torchrun(script, data, folder, settings):
+    (folder / "script.py").write_text(script)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    arguments = ["--nproc-per-node=2", folder / "script.py", data, folder / "two", json.dumps(settings)]
+    subprocess.run([*launcher, *arguments], check=True, timeout=600)
+
+
 @pytest.mark.slow
 def test_two_processes_train_and_validate_as_one(scenes, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run(
-        [*torchrun, tmp_path / "script.py", scenes, tmp_path / "two", json.dumps(SETTINGS)], check=True, timeout=600
-    )
+    torchrun(SCRIPT, scenes, tmp_path, SETTINGS)
     one = train(scenes, tmp_path / "one", **SETTINGS)
     untrained = train(scenes, tmp_path / "none", learning_rate=0, **SETTINGS)
 
@@ -56,3 +52,24 @@ def test_two_processes_train_and_validate_as_one(scenes, tmp_path):
     assert shared["images"] == 5
     assert sum(result["detections"] for result in shared["classes"].values()) > 0
     assert shared["classes"] == {name: pytest.approx(result, abs=1e-3) for name, result in expected["classes"].items()}
+
+
+SLOW_RANK_0 = """
+import json, sys, time
+from datetime import timedelta
+import torch
+from ssd_detector import train
+from ssd_detector.training import plan
+
+torch.distributed.init_process_group("gloo")
+torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=8))
+load = plan.load_dataset
+plan.load_dataset = lambda data: time.sleep(9) or load(data)
+train(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))
+"""
+
+
+@pytest.mark.slow
+def test_a_pyramid_trains_in_two_processes_after_a_check_that_outlasts_their_timeout(scenes, tmp_path):
+    torchrun(SLOW_RANK_0, scenes, tmp_path, PYRAMID | {"epochs": 1})
+    assert load_weights(tmp_path / "two" / "last.safetensors").spec.is_pyramid

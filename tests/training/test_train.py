@@ -8,28 +8,9 @@ from torchvision.models.detection import ssd300_vgg16
 
 from ssd_detector import UserError, demo, train, validate
 from ssd_detector.data import load_dataset
-from ssd_detector.data.augmentation import Augmentation
-from ssd_detector.model.network import SSD
-from ssd_detector.model.spec import standard_spec
 from ssd_detector.model.weights import load_weights
 from ssd_detector.tools.scenes import write_scenes
-from ssd_detector.training.batches import Batch, Batches
-from ssd_detector.training.distributed import Team
-from ssd_detector.training.settings import Settings, resolve
-from ssd_detector.training.step import Learner
-from tests.training.tiny import TINY, assert_same_weights
-
-SPEC = standard_spec("mobilenet", ["a", "b", "c"], input_size=(64, 64), sources=[0])
-CPU = Team(torch.device("cpu"))
-
-
-def learner(team=CPU, **settings):
-    return Learner(SSD(SPEC), resolve(Settings(backbone="random", **settings), "mobilenet", 100), 1000, team)
-
-
-def one_box_batch():
-    boxes = torch.tensor([[[10.0, 10, 40, 40]], [[0, 0, 0, 0]]])
-    return Batch(torch.randint(0, 256, (2, 3, 64, 64), dtype=torch.uint8), boxes, torch.tensor([[1], [0]]))
+from tests.training.tiny import PYRAMID, TINY, assert_same_weights
 
 
 def test_run_folder(finished, scenes):
@@ -38,7 +19,7 @@ def test_run_folder(finished, scenes):
         *("last.safetensors", "best.safetensors", "state.safetensors"),
     }
     record = json.loads((finished.folder / "settings.json").read_text())
-    assert (record["format_version"], record["settings"]["optimizer"]) == (1, "adamw")
+    assert (record["format_version"], record["settings"]["optimizer"]) == (2, "adamw")
     rows = list(csv.DictReader((finished.folder / "metrics.csv").read_text().splitlines()))
     assert [row["epoch"] for row in rows] == ["1", "2", "3"]
     assert validate(finished.best, scenes).ap == pytest.approx(max(float(row["ap"]) for row in rows), abs=1e-6)
@@ -54,6 +35,58 @@ def test_an_existing_run_is_replaced_only_when_asked(finished, scenes, tmp_path)
     assert_same_weights(folder / "last.safetensors", finished.last)
     assert len(train(scenes, folder, overwrite=True, **TINY | {"epochs": 1}).history) == 1
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_failed_overwrite_leaves_the_run_whole(finished, scenes, tmp_path):
+    folder = shutil.copytree(finished.folder, tmp_path / "run")
+    with pytest.raises(UserError, match="not finite"):
+        train(scenes, folder, overwrite=True, **TINY | {"learning_rate": 1e30})
+    with pytest.raises(UserError, match=r"would delete .*best.safetensors"):
+        train(scenes, folder, overwrite=True, weights=folder / "best.safetensors")
+    assert contents(folder) == contents(finished.folder)
+
+
+@pytest.mark.parametrize("name", ["settings.json", "metrics.csv", "best.safetensors"])
+@pytest.mark.parametrize("option", ["overwrite", "resume"])
+def test_files_that_are_no_run_are_left_alone(name, option, scenes, tmp_path):
+    (tmp_path / name).write_text('{"tabSize": 2}')
+    with pytest.raises(UserError, match=f"holds {name}, but no run"):
+        train(scenes, tmp_path, **TINY | {option: True})
+    assert contents(tmp_path) == {name: b'{"tabSize": 2}'}
+
+
+def test_a_live_run_keeps_others_out_and_reports_each_epoch(scenes, tmp_path):
+    rows = []
+
+    def intrude(row):
+        rows.append(row)
+        with pytest.raises(UserError, match="another run"):
+            train(scenes, tmp_path, overwrite=True, **TINY)
+
+    assert train(scenes, tmp_path, on_epoch=intrude, **TINY | {"epochs": 2}).history == rows
+
+
+def test_the_weights_record_their_epoch_score_and_pictures(finished, scenes):
+    provenance, samples = load_weights(finished.best).provenance, load_dataset(scenes).split("train")
+    assert (provenance.epoch, provenance.ap) == (finished.best_row["epoch"], finished.best_row["ap"])
+    assert provenance.trained_on == {sample.fingerprint() for sample in samples}
+    assert provenance.most_objects == max(len(sample.boxes) for sample in samples)
+
+
+def test_training_on_a_dataset_built_in_python(scenes, tmp_path):
+    run = train(load_dataset(scenes).filter(classes=["disc"]), tmp_path, **PYRAMID | {"epochs": 1})
+    assert load_weights(run.last).spec.class_names == ("disc",)
+    with pytest.raises(UserError, match="pass it again"):
+        train(out=tmp_path, resume=True)
+
+
+def test_training_on_tiles_is_recorded_in_the_weights(scenes, tmp_path, capsys):
+    assert load_weights(train(scenes, tmp_path, tile=128, **TINY | {"epochs": 1}).last).spec.tile == 128
+    assert "tiles of 128 pixels" in capsys.readouterr().err
 
 
 def test_without_validation_images_the_last_weights_are_the_best(scenes, tmp_path):
@@ -94,60 +127,6 @@ def test_fitted_priors_are_kept_in_the_weights(tmp_path):
     settings = TINY | {"epochs": 1, "batch_size": 40, "sources": (0,), "aspect_ratios": ()}
     spec = load_weights(train(data, tmp_path / "run", priors="fit", **settings).last).spec
     assert all(64 * 0.1 < side < 64 * 0.6 for shape in spec.priors.shapes[0] for side in shape)
-
-
-def test_an_epoch_shows_every_image_and_processes_share_each_batch(scenes):
-    samples, augmentation = load_dataset(scenes).split("train"), Augmentation(SPEC, "none")
-    whole = Batches(samples, augmentation, 4, 0, CPU)
-    assert len({image.numpy().tobytes() for step in range(3) for image in whole[step].images}) == len(samples) == 10
-    for rank in range(3):
-        assert torch.equal(
-            Batches(samples, augmentation, 4, 0, Team(CPU.device, rank, 3))[1].images, whole[1].images[rank::3]
-        )
-
-
-def test_an_image_that_vanishes_is_named_in_one_line(tmp_path):
-    samples = load_dataset(write_scenes(tmp_path, {"train": 2, "val": 2})).split("train")
-    samples[0].image.unlink()
-    with pytest.raises(UserError, match=r"^[^\n]*0000.jpg[^\n]*$"):
-        next(Batches(samples, Augmentation(SPEC), 2, 0, CPU).load(range(1), 1, CPU.device))
-
-
-def test_background_pictures_teach():
-    batch = Batch(one_box_batch().images, torch.zeros(2, 0, 4), torch.zeros(2, 0, dtype=torch.int64))
-    subject = learner()
-    losses = torch.stack([subject.step(batch, step) for step in range(100, 106)])
-    assert 0 < losses[-1, 0] < losses[0, 0] / 2
-    assert not losses[:, 1].any()
-
-
-def test_the_papers_schedule():
-    settings = resolve(Settings(recipe="voc0712"), "ssd300", 16_551)
-    assert (settings.optimizer, settings.batch_size, settings.epochs, settings.priors) == ("sgd", 32, 232, "voc")
-    subject = learner(recipe="voc0712")
-    assert [subject.rate(step) for step in (0, 660, 670, 840)] == pytest.approx([2e-5, 1e-3, 1e-4, 1e-5])
-
-
-@pytest.mark.parametrize(
-    "wrong", [{"epochs": 0}, {"learning_rate": float("nan")}, {"zoom_out": 0.5}, {"optimizer": "lion"}]
-)
-def test_wrong_settings_quote_their_value(wrong):
-    with pytest.raises(UserError, match=str(*wrong.values())):
-        Settings(**wrong).check()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["auto", "float16"])
-def test_a_step_does_not_wait_for_the_gpu(precision):
-    team = Team(torch.device("cuda", 0))
-    subject, batch = learner(team, precision=precision), one_box_batch().to(team.device)
-    subject.step(batch, 0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        losses = subject.step(batch, 1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert losses.isfinite().all()
 
 
 @pytest.mark.slow

@@ -9,17 +9,24 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 import ssd_ext
-from ssd_detector.inference.detector import stretch
 from ssd_detector.model.spec import ModelSpec
 
 Boxes = NDArray[np.floating]
+Labels = NDArray[np.int64]
+
+CROWD = 0  # the label of a region that is neither an object nor background
 
 _WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
 _CROP_OVERLAPS = (None, 0.0, 0.1, 0.3, 0.5, 0.7, 0.9)  # the whole canvas, a free patch, or a least IoU with one object
 _CROP_TRIES = 50
-_SMALLEST_SIDE = {"none": 1.0, "mirror": 1.0, "mild": 0.7, "paper": 0.3}  # of a window, as a share of the picture's
+_MILD_SIDE, _PAPER_SIDE = 0.7, 0.3  # the smallest window, as a share of the picture's sides
+_AIMED_SHARE = 0.7  # of the windows that are smaller than the input; the rest show the background in its true share
+_LEAST_VISIBLE = 0.3  # the share of an object that a window must show
+# Mode and antialiasing. People resize in all these ways, and a model that has seen only one depends on it.
+_FILTERS = (("bilinear", True), ("bicubic", True), ("bilinear", False), ("bicubic", False), ("nearest-exact", False))
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 
@@ -30,59 +37,79 @@ class Augmentation:
 
     Attributes:
         style: ``"paper"`` is SSD's colour changes, zoom-out, crop and mirror. ``"mild"`` has half the colour
-            changes and a window near the picture's own size, which short runs learn faster from.
+            changes and keeps near the picture's own scale, which short runs learn faster from.
         zoom_out: the largest canvas, as a multiple of the picture's sides. 1 turns zooming out off.
+        crop_size: under ``"mild"``, the height and width of an example that shows only a part of the input.
     """
 
     spec: ModelSpec
     style: Literal["none", "mirror", "mild", "paper"] = "paper"
     zoom_out: float = 4.0
+    mirror: bool = True
+    crop_size: tuple[int, ...] | None = None
 
     @property
     def useful_size(self) -> tuple[int, int]:
-        """The width and height past which a larger picture adds no detail to any crop."""
+        """The width and height past which a larger picture adds no detail to any window."""
         height, width = self.spec.input_size
-        return math.ceil(width / _SMALLEST_SIDE[self.style]), math.ceil(height / _SMALLEST_SIDE[self.style])
+        side = {"mild": _MILD_SIDE, "paper": _PAPER_SIDE}.get(self.style, 1.0)
+        return math.ceil(width / side), math.ceil(height / side)
 
-    def __call__(self, pixels: Tensor, boxes: Boxes, rng: Generator) -> tuple[Tensor, Boxes, NDArray[np.bool_]]:
-        """Take ``[3, H, W]`` bytes and ``[N, 4]`` boxes as fractions of the picture.
+    def __call__(
+        self, pixels: Tensor, boxes: Boxes, labels: Labels, rng: Generator, weights: NDArray | None = None
+    ) -> tuple[Tensor, Boxes, Labels]:
+        """Take ``[3, H, W]`` bytes, ``[N, 4]`` boxes as fractions of the picture, and their labels.
+
+        Args:
+            weights: ``[N]``, how often a small crop is aimed at each box.
 
         Returns:
-            Bytes at the model's input size, the boxes whose centre is in view, clipped and in input pixels,
-            and ``[N]`` which those are.
+            The example's bytes, the boxes that it shows, clipped and in its pixels, and their labels.
         """
-        window, colour = _WHOLE, None
+        size = self.crop_size or self.spec.input_size
+        height, width = size[0], size[-1]
+        window, colour, resampling = _WHOLE, None, ("bilinear", self.spec.preprocessing.antialias)
         if self.style == "paper":
-            window, colour = _paper_window(boxes, self.zoom_out, rng), _colour_change(1.0, rng)
+            window, colour = _paper_window(boxes[labels != CROWD], self.zoom_out, rng), _colour_change(1.0, rng)
         elif self.style == "mild":
-            window, colour = _mild_window(self.zoom_out, rng), _colour_change(0.5, rng)
-        view, boxes, kept = self._render(pixels, boxes, window, colour)
-        if self.style != "none" and rng.random() < 0.5:
-            view = view.flip(2)
-            boxes[:, [0, 2]] = view.shape[2] - boxes[:, [2, 0]]
-        return view, boxes, kept
+            share = np.array([width, height]) / self.spec.input_size[::-1]
+            window, colour = _mild_window(boxes, weights, share, self.zoom_out, rng), _colour_change(0.5, rng)
+        if colour is not None:
+            resampling = _FILTERS[rng.integers(len(_FILTERS))]
 
-    def _render(
-        self, pixels: Tensor, boxes: Boxes, window: Boxes, colour: Tensor | None
-    ) -> tuple[Tensor, Boxes, NDArray[np.bool_]]:
-        height, width = self.spec.input_size
         source_extent = np.tile([pixels.shape[2], pixels.shape[1]], 2)
         visible = window.clip(0, 1)
         source = _whole_pixels(visible, source_extent)
         target = _whole_pixels(_relative(visible, window), np.tile([width, height], 2))
-
-        patch = pixels[:, source[1] : source[3], source[0] : source[2]]
-        size = (int(target[3] - target[1]), int(target[2] - target[0]))
-        patch = stretch(patch, size, antialias=self.spec.preprocessing.antialias).permute(1, 2, 0)
+        patch = _resample(pixels[:, source[1] : source[3], source[0] : source[2]], target, *resampling)
         if colour is not None:
             patch = torch.addmm(colour[3], patch.reshape(-1, 3).float(), colour[:3]).clamp_(0, 255).view(patch.shape)
         row = torch.tensor(self.spec.preprocessing.mean).round().to(torch.uint8).repeat(width)
         view = row.expand(height, -1).clone().view(height, width, 3)
         view[target[1] : target[3], target[0] : target[2]] = patch
 
-        boxes = _relative(boxes * source_extent, source)
-        kept = _holds_centre(_WHOLE[None], boxes)[0]
-        return view.permute(2, 0, 1), _absolute(boxes[kept].clip(0, 1), target).astype(np.float32), kept
+        boxes, labels = clip_boxes(_relative(boxes * source_extent, source), labels, by_centre=self.style == "paper")
+        boxes = _absolute(boxes, target).astype(np.float32)
+        if self.mirror and self.style != "none" and rng.random() < 0.5:
+            view = view.flip(1)
+            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        return view.permute(2, 0, 1), boxes, labels
+
+
+def clip_boxes(boxes: Boxes, labels: Labels, *, by_centre: bool = False) -> tuple[Boxes, Labels]:
+    """Clip boxes to the unit square. Keep the objects that show enough, or their centre, and any part of a crowd."""
+    clipped = boxes.clip(0, 1)
+    shown, area = ((corners[:, 2:] - corners[:, :2]).prod(axis=1) for corners in (clipped, boxes))
+    enough = _holds_centre(_WHOLE[None], boxes)[0] if by_centre else shown >= _LEAST_VISIBLE * area
+    kept = np.where(labels == CROWD, shown > 0, enough)
+    return clipped[kept], labels[kept]
+
+
+def _resample(pixels: Tensor, target: NDArray[np.int64], mode: str, antialias: bool) -> Tensor:
+    """Give ``[h, w, 3]`` bytes of the size of the rectangle ``target``."""
+    size = (int(target[3] - target[1]), int(target[2] - target[0]))
+    batch = pixels.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)  # channels-last, which has fast kernels
+    return functional.interpolate(batch, size, mode=mode, antialias=antialias)[0].permute(1, 2, 0)
 
 
 def _paper_window(boxes: Boxes, zoom_out: float, rng: Generator) -> Boxes:
@@ -93,7 +120,7 @@ def _paper_window(boxes: Boxes, zoom_out: float, rng: Generator) -> Boxes:
         least_overlap = _CROP_OVERLAPS[choice]
         if least_overlap is None:
             break
-        sides = rng.uniform(_SMALLEST_SIDE["paper"], 1, (_CROP_TRIES, 2))
+        sides = rng.uniform(_PAPER_SIDE, 1, (_CROP_TRIES, 2))
         patches = _place(sides[sides.max(axis=1) <= 2 * sides.min(axis=1)], rng)
         fits = (_holds_centre(patches, objects) & (_overlap(patches, objects) >= least_overlap)).any(axis=1)
         if fits.any():
@@ -101,10 +128,16 @@ def _paper_window(boxes: Boxes, zoom_out: float, rng: Generator) -> Boxes:
     return canvas
 
 
-def _mild_window(zoom_out: float, rng: Generator) -> Boxes:
-    smallest = _SMALLEST_SIDE["mild"]
-    log_sides = rng.uniform(math.log(smallest), math.log(zoom_out)) + rng.uniform(-0.1, 0.1, 2)
-    return _place(np.exp(log_sides).clip(smallest, zoom_out), rng)
+def _mild_window(boxes: Boxes, weights: NDArray | None, share: Boxes, zoom_out: float, rng: Generator) -> Boxes:
+    """A window near ``share`` of the picture's sides. Most small ones are moved onto an object."""
+    log_sides = rng.uniform(math.log(_MILD_SIDE), math.log(zoom_out)) + rng.uniform(-0.1, 0.1, 2)
+    sides = np.exp(log_sides).clip(_MILD_SIDE, zoom_out) * share
+    if weights is None or not weights.any() or share.min() == 1 or rng.random() >= _AIMED_SHARE:
+        return _place(sides, rng)
+    box = boxes[rng.choice(len(boxes), p=weights / weights.sum())]
+    corner = box[:2] + rng.random(2) * (box[2:] - box[:2] - sides)
+    corner = corner.clip(np.minimum(1 - sides, 0), np.maximum(1 - sides, 0))
+    return np.concatenate([corner, corner + sides])
 
 
 def _place(sides: Boxes, rng: Generator) -> Boxes:

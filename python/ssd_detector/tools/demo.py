@@ -15,13 +15,14 @@ from torch.nn.utils.rnn import pad_sequence
 import ssd_ext
 from ssd_detector.data import Sample, load_dataset
 from ssd_detector.data.images import load_image
-from ssd_detector.drawing.boxes import draw_detections
+from ssd_detector.data.pixels import stack_channels_last
+from ssd_detector.drawing.sheets import contact_sheet, labelled_tile, save_picture
 from ssd_detector.errors import UserError
-from ssd_detector.inference.detector import Detector, stack_channels_last
+from ssd_detector.inference.detector import Detector
+from ssd_detector.inference.validation import for_scoring
 from ssd_detector.metrics import Scores, score_detections
 from ssd_detector.tools.scenes import write_scenes
 from ssd_detector.training.loop import train
-from ssd_detector.training.plots import save_sheet
 from ssd_ext import reference
 
 _INPUT_SIDE = 96
@@ -66,12 +67,12 @@ def demo(out: str | Path | None = None, *, epochs: int = 10, scenes: int = 800, 
         device=device,
     )
 
-    detector = Detector(run.best, device=device)
     samples = load_dataset(data).split("test")
+    detector = for_scoring(Detector(run.best, device=device), samples)
     pictures = [load_image(sample.image) for sample in samples]
     detections = detector(pictures)
     drawn = [_draw_confident(*pair, detector) for pair in zip(pictures[:12], detections, strict=False)]
-    save_sheet(drawn, folder / "detections.jpg")
+    save_picture(contact_sheet(drawn), folder / "detections.jpg")
 
     timed = samples[:_TIMED_IMAGES]
     return Demo(
@@ -85,7 +86,7 @@ def demo(out: str | Path | None = None, *, epochs: int = 10, scenes: int = 800, 
 
 def _draw_confident(picture: Image.Image, found: dict[str, Tensor], detector: Detector) -> Image.Image:
     boxes, labels, scores = (found[key][found["scores"] > 0.5] for key in ("boxes", "labels", "scores"))
-    return draw_detections(picture, boxes, labels, detector.class_names, scores)
+    return labelled_tile(picture, boxes, labels, detector.class_names, scores, side=256)
 
 
 def _time_ops(

@@ -1,10 +1,11 @@
-"""The processes that train together under ``torchrun``. A run without it is a team of one."""
+"""The processes that train together under ``torchrun``. A run without it is a group of one."""
 
-import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -15,18 +16,24 @@ from ssd_detector.hardware import choose_device
 
 T = TypeVar("T")
 
+_PATIENCE = timedelta(days=7)  # rank 0 may check a huge data set or download weights while the others wait
+
 
 @dataclass(frozen=True)
-class Team:
-    """This process's place. Rank 0 leads: it alone reads and writes the run folder."""
+class ProcessGroup:
+    """This process's place in a run. Rank 0 alone reads and writes the run folder."""
 
-    device: torch.device
     rank: int = 0
     size: int = 1
+    objects: Any = None  # a group on the CPU for Python objects, whose waits outlast the default group's timeout
 
-    @property
-    def leads(self) -> bool:
-        return self.rank == 0
+    def device(self, name: str | None) -> torch.device:
+        """The named device. Of several GPUs, each process takes its own."""
+        device = choose_device(name)
+        if self.size > 1 and device.type == "cuda":
+            device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+            torch.cuda.set_device(device)
+        return device
 
     def sum(self, values: Tensor) -> Tensor:
         """Add a tensor over all processes, without waiting for the device."""
@@ -39,53 +46,49 @@ class Team:
         """Every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value)
+            distributed.all_gather_object(values, value, group=self.objects)
         return values
 
-    def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite these tensors with rank 0's."""
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(tensor, 0)
 
-    def from_leader(self, task: Callable[[], T]) -> T:
-        """Have the leader do a task, and give everyone its result or its error."""
+    def on_rank_0(self, task: Callable[[], T]) -> T:
+        """Have rank 0 do a task, and give everyone its result or its error."""
         if self.size == 1:
             return task()
         outcome: list[Any] = [None]
-        if self.leads:
+        if self.rank == 0:
             try:
                 outcome = [task()]
             except (UserError, OSError) as error:
                 outcome = [error]
-        distributed.broadcast_object_list(outcome)
+        distributed.broadcast_object_list(outcome, group=self.objects)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
 
-    def default_workers(self) -> int:
-        """A GPU needs nearly every core to feed it; a CPU needs its cores for the network."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if self.device.type == "cuda":
-            return min(max(cores - 1, 0), 16)
-        # Workers that are not forked run the caller's script again, which a small gain is not worth.
-        return cores // 8 if multiprocessing.get_all_start_methods()[0] == "fork" else 0
+
+def default_workers(device: torch.device) -> int:
+    """A GPU needs nearly every core to feed it; a CPU needs its cores for the network."""
+    if sys.platform != "linux":  # workers cannot be forked safely, and others would run the caller's script again
+        return 0
+    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(cores - 1, 0), 16) if device.type == "cuda" else cores // 8
 
 
 @contextmanager
-def join_team(device_name: str) -> Iterator[Team]:
+def join_process_group() -> Iterator[ProcessGroup]:
     """Join the process group that ``torchrun`` describes in the environment, if there is one."""
-    device = choose_device(device_name)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team(device)
+        yield ProcessGroup()
         return
-    if device.type == "cuda":
-        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
-        torch.cuda.set_device(device)
     ours = not distributed.is_initialized()
-    if ours:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if ours:  # with a backend for each device, since a resumed run's is not known yet
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    objects = distributed.new_group(timeout=_PATIENCE, backend="gloo")
     try:
-        yield Team(device, distributed.get_rank(), distributed.get_world_size())
+        yield ProcessGroup(distributed.get_rank(), distributed.get_world_size(), objects)
     finally:
-        if ours:
-            distributed.destroy_process_group()
+        distributed.destroy_process_group(None if ours else objects)

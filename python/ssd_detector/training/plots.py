@@ -1,16 +1,14 @@
 """The pictures in a run folder."""
 
-import io
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from ssd_detector.atomic import write_atomically
-from ssd_detector.drawing.boxes import draw_detections
 from ssd_detector.drawing.figures import figure_at
+from ssd_detector.drawing.fonts import class_caption
+from ssd_detector.drawing.sheets import contact_sheet, labelled_tile, save_picture
 from ssd_detector.metrics import Scores
 from ssd_detector.training.batches import Batch
 from ssd_detector.training.run_folder import Row
@@ -35,7 +33,7 @@ def plot_history(history: Sequence[Row], path: Path) -> None:
             axes.legend()
 
 
-def plot_precision_recall(scores: Scores, epoch: int, path: Path) -> None:
+def plot_precision_recall(scores: Scores, class_names: Sequence[str], epoch: int, path: Path) -> None:
     """A curve per class at IoU 0.5. Of many classes the weakest are named, and the rest are grey."""
     with figure_at(path, 7, 4.2) as figure:
         axes = figure.subplots()
@@ -44,7 +42,7 @@ def plot_precision_recall(scores: Scores, epoch: int, path: Path) -> None:
             recall, precision = [0, *result.curve.recall], [*result.curve.precision, 0]
             if rank < _LEGEND_CLASSES:
                 lines += axes.step(recall, precision, where="post", zorder=3)
-                labels.append(f"{result.ap50:.3f} {name[:30]}")
+                labels.append(f"{result.ap50:.3f} {class_caption(name, class_names.index(name) + 1)}")
             else:
                 axes.step(recall, precision, where="post", color="0.8", linewidth=0.8)
         title = f"Epoch {epoch}: AP50 {scores.ap50:.3f}"
@@ -55,21 +53,10 @@ def plot_precision_recall(scores: Scores, epoch: int, path: Path) -> None:
 
 def draw_batch(batch: Batch, class_names: Sequence[str], path: Path) -> None:
     """Up to 16 augmented examples with their boxes, as the network gets them."""
-    pictures = [
-        draw_detections(
+    tiles = [
+        labelled_tile(
             Image.fromarray(image.permute(1, 2, 0).numpy()), boxes[labels > 0], labels[labels > 0], class_names
         )
-        for image, boxes, labels in zip(*(part[:16].cpu() for part in batch), strict=True)
+        for image, boxes, labels in zip(*(part[:16].cpu() for part in batch[:3]), strict=True)
     ]
-    save_sheet(pictures, path)
-
-
-def save_sheet(pictures: Sequence[Image.Image], path: Path) -> None:
-    """Save pictures of one size as a JPEG, four to a row."""
-    width, height = (side + 4 for side in pictures[0].size)
-    sheet = Image.new("RGB", (width * min(len(pictures), 4), height * math.ceil(len(pictures) / 4)), "white")
-    for index, picture in enumerate(pictures):
-        sheet.paste(picture, (index % 4 * width + 2, index // 4 * height + 2))
-    content = io.BytesIO()
-    sheet.save(content, "JPEG", quality=92)
-    write_atomically(path, content.getvalue())
+    save_picture(contact_sheet(tiles), path)

@@ -1,45 +1,57 @@
 """One training step, and the optimiser state behind it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-import ssd_ext
 from ssd_detector.hardware import autocast, choose_dtype
 from ssd_detector.model.network import SSD
 from ssd_detector.training.batches import Batch
-from ssd_detector.training.distributed import Team
-from ssd_detector.training.settings import Resolved
+from ssd_detector.training.distributed import ProcessGroup
+from ssd_detector.training.losses import detection_losses
+from ssd_detector.training.settings import Hyperparameters
 
 _MAX_GRADIENT_NORM = 10.0  # a batch with few positives, or none, divides its loss by very little
 _MAX_WARM_UP_STEPS = 500
 
 
-class Learner:
+class Trainer:
     """A model with its optimiser."""
 
-    def __init__(self, model: SSD, settings: Resolved, total_steps: int, team: Team) -> None:
-        self.settings, self.total_steps, self.team = settings, total_steps, team
-        self.dtype = choose_dtype(settings.precision, team.device)
-        self.model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    def __init__(
+        self, model: SSD, settings: Hyperparameters, total_steps: int, device: torch.device, group: ProcessGroup
+    ) -> None:
+        self.settings, self.total_steps, self.device, self.group = settings, total_steps, device, group
+        self.dtype = choose_dtype(settings.precision, device)
+        self.model = model.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         model.freeze(settings.freeze)
-        self.network = model if team.size == 1 else nn.parallel.DistributedDataParallel(model)
+        size = settings.crop_size or model.spec.input_size
+        self.priors = model.priors_at(size[0], size[-1])
+        self.network: nn.Module = model
+        if group.size > 1:  # a timm model can hold layers that none of its maps uses
+            idle_layers = model.spec.timm_model is not None
+            self.network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=idle_layers)
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        groups = [
-            {
-                "params": [weight for weight in self.parameters.values() if (weight.ndim > 1) == kernels],
-                "weight_decay": decay,
-            }
-            for kernels, decay in ((True, settings.weight_decay), (False, 0.0))
-        ]
-        self.optimizer = (
-            torch.optim.SGD(groups, momentum=0.9, fused=True)
-            if settings.optimizer == "sgd"
-            else torch.optim.AdamW(groups, fused=True)
-        )
-        self.scaler = torch.amp.GradScaler(team.device.type, enabled=self.dtype == torch.float16)
+        self.optimizer = self._build_optimizer()
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        spec, settings = self.model.spec, self.settings
+        backbone_share = spec.backbone.rate_share if spec.is_pyramid and settings.is_pretrained else 1.0
+        weights = defaultdict(list)
+        for name, weight in self.parameters.items():
+            share = backbone_share if name.startswith("stages.") else 1.0
+            weights[share, settings.weight_decay if weight.ndim > 1 else 0.0].append(weight)
+        groups = [{"params": own, "share": share, "weight_decay": decay} for (share, decay), own in weights.items()]
+        if settings.optimizer != "sgd":
+            return torch.optim.AdamW(groups, fused=True)
+        optimizer = torch.optim.SGD(groups, momentum=0.9, fused=True)
+        for weight in self.parameters.values():  # fused SGD leaves these uninitialised if the scaler skips step 0
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return optimizer
 
     def step(self, batch: Batch, index: int) -> Tensor:
         """Learn from one batch. Nothing here waits for a GPU.
@@ -47,32 +59,30 @@ class Learner:
         Returns:
             ``[2]``, this process's share of the batch's classification and localisation losses.
         """
-        settings, priors = self.settings, self.model.priors
-        with autocast(self.team.device, self.dtype):
+        settings = self.settings
+        with autocast(self.device, self.dtype):
             logits, offsets = self.network(batch.images)
-        matches = ssd_ext.match(priors, batch.boxes)
-        losses = torch.stack(
-            ssd_ext.multibox_loss(
-                logits,
-                offsets,
-                priors,
-                batch.boxes,
-                batch.labels,
-                matches=matches,
-                ratio=settings.negative_ratio,
-                min_negatives=settings.min_negatives,
-            )
+        classification, localization, positives = detection_losses(
+            self.model,
+            logits,
+            offsets,
+            batch.boxes,
+            batch.labels,
+            batch.crowds if batch.crowds.shape[1] else None,
+            priors=self.priors,
+            negative_ratio=settings.negative_ratio,
+            min_negatives=settings.min_negatives,
         )
-        if self.team.size > 1:  # divide by the positives of all processes, not by this one's
-            positives = (matches >= 0).sum()
-            losses = losses * (positives.clamp(min=1) / self.team.sum(positives).clamp(min=1))
+        losses = torch.stack([classification, localization])
+        if self.group.size > 1:  # divide by the positives of all processes, not by this one's
+            losses = losses * (positives.clamp(min=1) / self.group.sum(positives).clamp(min=1))
         loss = losses[0] + settings.localization_weight * losses[1]
 
-        self.scaler.scale(loss * self.team.size).backward()  # DDP averages gradients, and shares must add up
+        self.scaler.scale(loss * self.group.size).backward()  # DDP averages gradients, and shares must add up
         self.scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.parameters.values(), _MAX_GRADIENT_NORM, foreach=self.team.device.type != "mps")
+        nn.utils.clip_grad_norm_(self.parameters.values(), _MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
         for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(index)
+            group["lr"] = self.rate(index) * group["share"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
