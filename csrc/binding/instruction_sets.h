@@ -28,8 +28,8 @@ inline std::vector<InstructionSet> usable_instruction_sets() {
   if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
 #endif
   sets.push_back({"baseline", &baseline::kernels});
-#ifdef SSD_WITH_CUDA_SHIM
-  sets.push_back({"cuda-shim", &cuda::kernels});
+#ifdef SSD_WITH_PTX_RUNNER
+  sets.push_back({"ptx", &cuda::kernels});
 #endif
   return sets;
 }

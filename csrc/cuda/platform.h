@@ -1,9 +1,5 @@
-// Everything that needs the CUDA runtime or PTX. The tests swap this file for one that runs kernels on the CPU.
+// Everything that needs the CUDA runtime or PTX.
 #pragma once
-
-#ifdef SSD_WITH_CUDA_SHIM
-#include "shim_platform.h"
-#else
 
 #include <cuda_runtime.h>
 
@@ -12,8 +8,12 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 
 #include "core/context.h"
+#ifdef SSD_WITH_PTX_RUNNER
+#include "ptx_runner/device.h"
+#endif
 
 #define SSD_DEVICE __device__ __forceinline__
 
@@ -54,13 +54,17 @@ class Gpu {
   template <class Arrays>
   void allocate(Arrays arrays) {
     constexpr uintptr_t kAlignment = 64;
-    uintptr_t end = 0;
+    uintptr_t start = 0, used = 0;
     const auto take = [&](auto*& pointer, int64_t count) {
-      pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)> >(end);
-      end += (count * sizeof(*pointer) + kAlignment - 1) / kAlignment * kAlignment;
+      const size_t bytes = count * sizeof(*pointer);
+      pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)> >(start + used);
+      if (bytes > 0) used += (bytes / kAlignment + 1) * kAlignment;  // with a gap, so that tests notice an overrun
+#ifdef SSD_WITH_PTX_RUNNER
+      if (start != 0) ptx::admit_scratch((void*)pointer, bytes);
+#endif
     };
     arrays(take);
-    if (end > 0) end = reinterpret_cast<uintptr_t>(context_.scratch(end));
+    if (used > 0) start = reinterpret_cast<uintptr_t>(context_.scratch(std::exchange(used, 0)));
     arrays(take);
   }
 
@@ -99,5 +103,3 @@ class Gpu {
 };
 
 }  // namespace ssd::cuda
-
-#endif
