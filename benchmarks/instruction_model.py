@@ -13,8 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import ssd_ext
-from benchmarks.cells import CELLS, Cell
-from benchmarks.test_ops import bound
+from benchmarks.cells import Cell, all_cells
 from tests.ptx_runner.counting import Counts, Launch, count
 
 MULTIPROCESSORS, INSTRUCTIONS_PER_CYCLE, CYCLES_PER_STEP = 132, 4, 4  # as on an H100
@@ -77,7 +76,7 @@ def profile_lines(launches: list[Launch], least_percent: float) -> Iterator[str]
 
 def counted(cell: Cell, data: str | None) -> Counts:
     args = cell.make(Path(data)) if cell.recorded and data else cell.make()
-    return count(bound(ssd_ext, cell.op, tuple(args)).run)
+    return count(cell.op.bound(ssd_ext, tuple(args)).run)
 
 
 def print_means(rows: dict[str, dict[str, float]], baseline: dict[str, dict[str, float]]) -> None:
@@ -109,8 +108,8 @@ def main() -> None:
         "A model from instruction counts, not a measurement. A sector is 32 bytes of global memory that a warp touched."
     )
     rows = {}
-    for cell in CELLS:
-        name = f"{cell.op}-{cell.name}"
+    for cell in all_cells():
+        name = f"{cell.op.name}-{cell.name}"
         if not re.match(options.pattern, name) or cell.threads is not None or (cell.recorded and not data):
             continue
         counts = counted(cell, data)

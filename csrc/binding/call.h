@@ -13,6 +13,9 @@
 #include "binding/instruction_sets.h"
 #include "binding/tensor_exchange.h"
 #include "core/arguments.h"
+#ifdef SSD_WITH_PTX_RUNNER
+#include "ptx_runner/device.h"
+#endif
 
 namespace ssd {
 
@@ -98,7 +101,11 @@ class Call final : public Arguments, public Context {
     return (kernels.*kernel)(args, *this);
   }
 
+#ifdef SSD_WITH_PTX_RUNNER
+  bool is_on_cpu() const { return device_type_ == kDLCPU && runtime_.instruction_set.name != "ptx"; }
+#else
   bool is_on_cpu() const { return device_type_ == kDLCPU; }
+#endif
 
   py::object new_empty(int64_t count, const char* dtype) const {
     return first_.attr("new_empty")(count, py::arg("dtype") = runtime_.torch.attr(dtype));
@@ -129,6 +136,9 @@ class Call final : public Arguments, public Context {
     } else if (type != device_type_ || (type != kDLCPU && index != device)) {
       throw py::value_error(py::str("tensors are on {} and {}").format(first_.attr("device"), tensor.attr("device")));
     }
+#ifdef SSD_WITH_PTX_RUNNER
+    ptx::admit(dlpack::view_of(described));
+#endif
     return described;
   }
 
@@ -137,7 +147,10 @@ class Call final : public Arguments, public Context {
       threads = runtime_.forked ? 1 : runtime_.get_num_threads().cast<int>();
       return *runtime_.instruction_set.kernels;
     }
-#ifdef SSD_WITH_CUDA
+#ifdef SSD_WITH_PTX_RUNNER
+    stream = ptx::stream();
+    if (device_type_ == kDLCPU) return cuda::kernels;
+#elif defined(SSD_WITH_CUDA)
     if (device_type_ == kDLCUDA) {
       if (runtime_.exchange.current_work_stream(device_type_, device, &stream) != 0) throw py::error_already_set();
       return cuda::kernels;
@@ -151,6 +164,9 @@ class Call final : public Arguments, public Context {
   DLDeviceType device_type_ = kDLCPU;
   std::forward_list<std::vector<int64_t>> starts_;
   std::vector<py::object> temporaries_;
+#ifdef SSD_WITH_PTX_RUNNER
+  ptx::Visit visit_;
+#endif
 };
 
 }  // namespace ssd
