@@ -2,23 +2,9 @@
 // Results are exact only without fused multiply-add: build with -ffp-contract=off and --fmad=false.
 #pragma once
 
-#include <cmath>
-
-#include "core/portable.h"
+#include "core/math.h"
 
 namespace ssd {
-
-// What the formulas need beyond operators. cpu/simd_math.h specialises it for vectors.
-template <class V>
-struct Math {
-  // Both return b if either is NaN.
-  static SSD_SHARED V min(V a, V b) { return a < b ? a : b; }
-  static SSD_SHARED V max(V a, V b) { return a > b ? a : b; }
-  static SSD_SHARED V positive_part(V x) { return max(x, 0); }  // not for NaN
-  static SSD_SHARED V exp(V x) { return std::exp(x); }
-  static SSD_SHARED V log(V x) { return std::log(x); }
-  static SSD_SHARED V constant(double x) { return static_cast<V>(x); }
-};
 
 // ln(1000 / 16), as in Detectron and torchvision: keeps an untrained head's boxes finite.
 constexpr double kMaxLogScale = 4.135166556742356;

@@ -84,6 +84,18 @@ SSD_SHARED Vec<T> load(const T* source) {
   return load_as<Vec<T>>(source);
 }
 
+// Loads `count` lanes, or all if there are fewer. The rest are 0.
+template <class T>
+SSD_SHARED Vec<T> load_first(const T* source, int64_t count) {
+  if (count >= kLanes<T>) return load(source);
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps(first_lanes<T>(count), source);
+#endif
+  Vec<T> vector = {};
+  std::memcpy(&vector, source, count * sizeof(T));
+  return vector;
+}
+
 template <class V>
 SSD_SHARED void store(void* target, V vector) {
   std::memcpy(target, &vector, sizeof vector);

@@ -1,4 +1,4 @@
-// exp and log for vectors, good to about 2 ulp, and the box formulas on vectors of boxes.
+// exp, log and the like for vectors, good to about 2 ulp, and the box formulas on vectors of boxes.
 #pragma once
 
 #include <cmath>
@@ -63,17 +63,39 @@ SSD_SHARED Vec<float> log(Vec<float> x) {
   return x > 0 ? positive : x == 0 ? splat(-kInfinity<float>) : splat(std::numeric_limits<float>::quiet_NaN());
 }
 
-inline Vec<double> exp(Vec<double> x) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp(x[lane]);
+template <auto kFunction, class V, class... Others>
+SSD_SHARED V lane_by_lane(V x, Others... others) {
+  for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) x[lane] = kFunction(x[lane], others[lane]...);
   return x;
 }
 
+// For x and y above 0: a minimax polynomial in the lesser over the greater.
+SSD_SHARED Vec<float> atan2(Vec<float> y, Vec<float> x) {
+  const Vec<float> ratio = min(x, y) / max(x, y), square = ratio * ratio;
+  Vec<float> series = splat(-0.00482251473f);
+  for (const float term : {0.0247339989f, -0.060203047f, 0.0996846782f, -0.140413261f, 0.199742138f, -0.333323916f, 1.f}) {
+    series = multiply_add(series, square, splat(term));
+  }
+  return y > x ? 1.57079633f - series * ratio : series * ratio;
+}
+
+SSD_SHARED Vec<float> pow(Vec<float> x, Vec<float> exponent) { return exp(exponent * log(x)); }
+
+SSD_SHARED Vec<float> sqrt(Vec<float> x) {
+#ifdef SSD_X86
+  return SSD_X86(sqrt_ps)(x);
+#else
+  return lane_by_lane<Math<float>::sqrt>(x);
+#endif
+}
+
+inline Vec<double> multiply_add(Vec<double> a, Vec<double> b, Vec<double> c) { return a * b + c; }
+inline Vec<double> exp(Vec<double> x) { return lane_by_lane<Math<double>::exp>(x); }
 inline Vec<double> softmax_exp(Vec<double> x) { return exp(x); }
-
-inline Vec<double> log(Vec<double> x) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::log(x[lane]);
-  return x;
-}
+inline Vec<double> log(Vec<double> x) { return lane_by_lane<Math<double>::log>(x); }
+inline Vec<double> sqrt(Vec<double> x) { return lane_by_lane<Math<double>::sqrt>(x); }
+inline Vec<double> atan2(Vec<double> y, Vec<double> x) { return lane_by_lane<Math<double>::atan2>(y, x); }
+inline Vec<double> pow(Vec<double> x, Vec<double> exponent) { return lane_by_lane<Math<double>::pow>(x, exponent); }
 
 template <class T>
 struct VectorMath {
@@ -84,6 +106,33 @@ struct VectorMath {
   static SSD_SHARED Vec<T> exp(Vec<T> x) { return SSD_ISA::exp(x); }
   static SSD_SHARED Vec<T> log(Vec<T> x) { return SSD_ISA::log(x); }
   static SSD_SHARED Vec<T> constant(double x) { return splat(static_cast<T>(x)); }
+  static SSD_SHARED Vec<T> abs(Vec<T> x) { return (Vec<T>)((IntVec<T>)x & std::numeric_limits<Int<T>>::max()); }
+  static SSD_SHARED Vec<T> sqrt(Vec<T> x) { return SSD_ISA::sqrt(x); }
+  static SSD_SHARED Vec<T> pow(Vec<T> x, Vec<T> exponent) { return SSD_ISA::pow(x, exponent); }
+  static SSD_SHARED Vec<T> atan2(Vec<T> y, Vec<T> x) { return SSD_ISA::atan2(y, x); }
+  static SSD_SHARED Vec<T> multiply_add(Vec<T> a, Vec<T> b, Vec<T> c) { return SSD_ISA::multiply_add(a, b, c); }
+  static SSD_SHARED Vec<T> quick_exp(Vec<T> x) { return softmax_exp(x); }
+  static SSD_SHARED Vec<T> quick_inverse(Vec<T> x) { return 1 / x; }
+  static SSD_SHARED Vec<T> quick_log1p(Vec<T> x) {
+    if constexpr (sizeof(T) == 4) {
+      return log1p_polynomial<VectorMath>(x);
+    } else {
+      return lane_by_lane<Math<T>::quick_log1p>(x);
+    }
+  }
+};
+
+// While one lives, its thread takes subnormal numbers for 0. Many x86 CPUs spend a hundred cycles on each otherwise.
+class FlushSubnormals {
+#ifdef SSD_X86
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
 };
 
 template <class T>
