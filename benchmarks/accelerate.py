@@ -21,7 +21,7 @@ from torchvision import models, ops
 
 import ssd_ext
 from benchmarks.measuring import waiting
-from tests.accelerate.recipes import recipe, yolo_loop, yolo_output
+from benchmarks.recipes import recipe, yolo_loop, yolo_output
 
 Row = tuple[str, Callable[[], Any], Callable[[], Any]]  # what is timed, before and after
 

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert, box_iou
 
 import ssd_ext
+from benchmarks.recipes import recipe, yolo_loop, yolo_output
 from tests.accelerate.models import CLASSES, assert_same, batch, build, infer
-from tests.accelerate.recipes import recipe, yolo_loop, yolo_output
 
 
 def random_head(images=3, count=400):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torchvision import ops
 
-DOCUMENT = Path(__file__).parents[2] / "docs" / "integration.md"
+DOCUMENT = Path(__file__).parents[1] / "docs" / "integration.md"
 
 
 def recipe(heading):
