@@ -1,4 +1,5 @@
-// Values as they are stored. float16 and bfloat16 convert in integer arithmetic where the instruction set has no other way.
+// Values as they are stored. float16 and bfloat16 convert in integer arithmetic where the instruction set has no other
+// way.
 #pragma once
 
 #include "core/view.h"

@@ -73,7 +73,8 @@ SSD_SHARED V lane_by_lane(V x, Others... others) {
 SSD_SHARED Vec<float> atan2(Vec<float> y, Vec<float> x) {
   const Vec<float> ratio = min(x, y) / max(x, y), square = ratio * ratio;
   Vec<float> series = splat(-0.00482251473f);
-  for (const float term : {0.0247339989f, -0.060203047f, 0.0996846782f, -0.140413261f, 0.199742138f, -0.333323916f, 1.f}) {
+  for (const float term :
+       {0.0247339989f, -0.060203047f, 0.0996846782f, -0.140413261f, 0.199742138f, -0.333323916f, 1.f}) {
     series = multiply_add(series, square, splat(term));
   }
   return y > x ? 1.57079633f - series * ratio : series * ratio;

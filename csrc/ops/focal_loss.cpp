@@ -36,15 +36,16 @@ class SpecialPriors {
     matched.reserve(tile.rows), ignored.reserve(tile.rows);
     const int64_t* matches = &terms.matches.at<int64_t>(0, image_, first_row_);
     for (int first = 0; first < tile.rows; first += kLanes<T>) {
-      for_each_lane(first_lanes<T>(tile.rows - first) & ~kinds_of<T>(matches, first, tile.rows).background, [&](int lane) {
-        const int row = first + lane, prior = first_row_ + row;
-        if (matches[row] < 0) {
-          ignored[ignored_count++] = row;
-        } else {
-          const T target = terms.quality.data ? Matrix<T>::column(terms.quality, image_).at(prior, 0) : 1;
-          matched[matched_count++] = {row, checked_label(terms, prior, matches[row]), target};
-        }
-      });
+      for_each_lane(first_lanes<T>(tile.rows - first) & ~kinds_of<T>(matches, first, tile.rows).background,
+                    [&](int lane) {
+                      const int row = first + lane, prior = first_row_ + row;
+                      if (matches[row] < 0) {
+                        ignored[ignored_count++] = row;
+                      } else {
+                        const T target = terms.quality.data ? Matrix<T>::column(terms.quality, image_).at(prior, 0) : 1;
+                        matched[matched_count++] = {row, checked_label(terms, prior, matches[row]), target};
+                      }
+                    });
     }
   }
 
@@ -169,7 +170,8 @@ class FocalPass {
   }
 
   template <Gamma kGamma>
-  __attribute__((noinline)) V background(const T* values, int count, T* slopes, Lookahead reads, Lookahead writes) const {
+  __attribute__((noinline)) V background(const T* values, int count, T* slopes, Lookahead reads,
+                                         Lookahead writes) const {
     const Focal<T, V, kSlope> focal = focal_;
     V sum = {};
     int first = 0;
@@ -260,8 +262,9 @@ void focal_loss_backward_in(const FocalLossBackwardArgs& args, int threads) {
   if (count == 0) return;
   prefer_huge_pages(gradient.data, count * element_size(gradient.dtype));
   const ScoreTiling tiling(gradient, lies_by_column(gradient), kFocalTile, kFocalTile);
-  for_each_tile<T, true>(args.terms, tiling, gradient, threads,
-                         [&](auto& pass, const ScoreTile& tile, int64_t) { pass(tile, image_scale<T>(args.terms, args.upstream, tile.image)); });
+  for_each_tile<T, true>(args.terms, tiling, gradient, threads, [&](auto& pass, const ScoreTile& tile, int64_t) {
+    pass(tile, image_scale<T>(args.terms, args.upstream, tile.image));
+  });
 }
 
 }  // namespace
@@ -271,7 +274,8 @@ void focal_loss(const FocalLossArgs& args, Context& context) {
 }
 
 void focal_loss_backward(const FocalLossBackwardArgs& args, Context& context) {
-  (any_float64(args.terms.soundness) ? focal_loss_backward_in<double> : focal_loss_backward_in<float>)(args, context.threads);
+  (any_float64(args.terms.soundness) ? focal_loss_backward_in<double> : focal_loss_backward_in<float>)(args,
+                                                                                                       context.threads);
 }
 
 }  // namespace ssd::SSD_ISA

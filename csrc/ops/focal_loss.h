@@ -5,8 +5,8 @@
 #include <cfloat>
 #include <type_traits>
 
+#include "core/arguments.h"
 #include "core/math.h"
-#include "core/targets.h"
 
 namespace ssd {
 
@@ -36,6 +36,23 @@ struct FocalLossBackwardArgs {
   View upstream;  // [B] in the type to compute in
   View gradient;  // in the logits' type, laid out densely as [B, P, C] or as [B, C, P]
 };
+
+inline FocalTerms read_focal_terms(Arguments& in) {
+  const double positive_weight = in.has("alpha") ? in.number("alpha") : 1;
+  const double negative_weight = in.has("alpha") ? 1 - positive_weight : 1;
+  return {in.tensor("logits"),
+          in.targets("labels", "counts"),
+          in.indices("matches"),
+          in.tensor("quality"),
+          {positive_weight, negative_weight, in.number("gamma"), in.number("label_smoothing")},
+          in.tensor("soundness")};
+}
+
+inline FocalLossArgs read_focal_loss(Arguments& in) { return {read_focal_terms(in), in.tensor("loss")}; }
+
+inline FocalLossBackwardArgs read_focal_loss_backward(Arguments& in) {
+  return {read_focal_terms(in), in.tensor("upstream_loss"), in.tensor("gradient")};
+}
 
 template <class T>
 SSD_SHARED void finish_image(const FocalLossArgs& args, int64_t image, double sum) {

@@ -4,7 +4,9 @@
 #include "ops/box_coding.h"
 #include "ops/box_iou.h"
 #include "ops/detect.h"
+#include "ops/focal_loss.h"
 #include "ops/match.h"
+#include "ops/match_aligned.h"
 #include "ops/mine_hard_negatives.h"
 #include "ops/multibox_loss.h"
 #include "ops/nms.h"
@@ -19,7 +21,10 @@
   OP(detect, detect, void)                                 \
   OP(encode, box_coding, void)                             \
   OP(encode_backward, box_coding, void)                    \
+  OP(focal_loss, focal_loss, void)                         \
+  OP(focal_loss_backward, focal_loss_backward, void)       \
   OP(match, match, void)                                   \
+  OP(match_aligned, match_aligned, void)                   \
   OP(mine_hard_negatives, mine_hard_negatives, void)       \
   OP(multibox_loss, multibox_loss, void)                   \
   OP(multibox_loss_backward, multibox_loss_backward, void) \

@@ -209,7 +209,8 @@ void match_aligned_in(const MatchAlignedArgs& args, int threads) {
   if (images == 0 || points == 0) return;
   const PointGroups<T> groups(Matrix<T>(args.points, 0));
   const int64_t boxes = args.targets.boxes.size[0] * args.targets.boxes.size[1];
-  for_items(images, threads_for(points * (0.3 * images + 0.1 * boxes), threads), [&] { return Aligner<T>(args, groups); });
+  for_items(images, threads_for(points * (0.3 * images + 0.1 * boxes), threads),
+            [&] { return Aligner<T>(args, groups); });
 }
 
 }  // namespace

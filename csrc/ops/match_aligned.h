@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/arguments.h"
 #include "core/box.h"
-#include "core/targets.h"
 
 namespace ssd {
 
@@ -22,6 +22,15 @@ struct MatchAlignedArgs {
   View matches;  // [B, P] int64, contiguous
   View quality;  // [B, P] contiguous, in the type to compute in
 };
+
+inline MatchAlignedArgs read_match_aligned(Arguments& in) {
+  const View scores = in.tensor("scores");
+  const AlignmentOptions options = {Math<int64_t>::min(in.integer("top_k"), scores.size[1]), in.number("alpha"),
+                                    in.number("beta"), in.choice("overlap", {"iou", "ciou"}) == 1,
+                                    in.number("min_size")};
+  return {scores,  in.tensor("predicted"), in.tensor("points"), in.targets("boxes", "counts"), in.indices("labels"),
+          options, in.tensor("matches"),   in.tensor("quality")};
+}
 
 // Takes whole and half powers by steps that round alike on every device, which pow does not.
 template <class T>
