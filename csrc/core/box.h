@@ -49,7 +49,8 @@ SSD_SHARED MeasuredBox<V> measure(const Box<V>& box) {
 template <class V>
 SSD_SHARED V intersection(const MeasuredBox<V>& a, const MeasuredBox<V>& b) {
   using M = Math<V>;
-  const V width = M::min(a.x2, b.x2) - M::max(a.x1, b.x1), height = M::min(a.y2, b.y2) - M::max(a.y1, b.y1);
+  const V width = M::lower(a.x2, b.x2) - M::upper(a.x1, b.x1);
+  const V height = M::lower(a.y2, b.y2) - M::upper(a.y1, b.y1);
   return M::positive_part(width) * M::positive_part(height);
 }
 

@@ -22,7 +22,15 @@ struct Math {
   // Both return b if either is NaN.
   static SSD_SHARED V min(V a, V b) { return a < b ? a : b; }
   static SSD_SHARED V max(V a, V b) { return a > b ? a : b; }
-  static SSD_SHARED V positive_part(V x) { return max(x, 0); }  // not for NaN
+  // These three are not for NaN, which makes each one instruction on a GPU.
+#ifdef __CUDA_ARCH__
+  static SSD_SHARED V lower(V a, V b) { return std::fmin(a, b); }
+  static SSD_SHARED V upper(V a, V b) { return std::fmax(a, b); }
+#else
+  static SSD_SHARED V lower(V a, V b) { return min(a, b); }
+  static SSD_SHARED V upper(V a, V b) { return max(a, b); }
+#endif
+  static SSD_SHARED V positive_part(V x) { return upper(x, 0); }
   static SSD_SHARED V exp(V x) { return std::exp(x); }
   static SSD_SHARED V log(V x) { return std::log(x); }
   static SSD_SHARED V constant(double x) { return static_cast<V>(x); }

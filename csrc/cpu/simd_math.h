@@ -102,6 +102,8 @@ template <class T>
 struct VectorMath {
   static SSD_SHARED Vec<T> min(Vec<T> a, Vec<T> b) { return SSD_ISA::min(a, b); }
   static SSD_SHARED Vec<T> max(Vec<T> a, Vec<T> b) { return SSD_ISA::max(a, b); }
+  static SSD_SHARED Vec<T> lower(Vec<T> a, Vec<T> b) { return min(a, b); }
+  static SSD_SHARED Vec<T> upper(Vec<T> a, Vec<T> b) { return max(a, b); }
   // On the bits, since negative floats are negative integers, and more of the CPU's ports take integers.
   static SSD_SHARED Vec<T> positive_part(Vec<T> x) { return (Vec<T>)SSD_ISA::max((IntVec<T>)x, IntVec<T>{}); }
   static SSD_SHARED Vec<T> exp(Vec<T> x) { return SSD_ISA::exp(x); }

@@ -107,9 +107,9 @@ class Focal {
   template <Gamma kGamma>
   SSD_SHARED V background(V x) const {
     const Logistic<V> s(x);
-    const V entropy = M::multiply_add(-floor_, x, M::max(x, V{}) + s.log_term);
+    const V entropy = M::multiply_add(-floor_, x, M::upper(x, V{}) + s.log_term);
     if constexpr (kGamma == Gamma::zero) return kSlope ? s.p - floor_ : entropy;
-    const V focus = kGamma == Gamma::two ? s.p * s.p : M::quick_exp(gamma_ * (M::min(x, V{}) - s.log_term));
+    const V focus = kGamma == Gamma::two ? s.p * s.p : M::quick_exp(gamma_ * (M::lower(x, V{}) - s.log_term));
     return focus * (kSlope ? M::multiply_add(gamma_ * s.q, entropy, s.p - floor_) : entropy);
   }
 
