@@ -79,7 +79,8 @@ def faster_coco_eval(samples, detections, names):
         for id_, record in enumerate(coco_results(samples, truth, names), 1)
     ]
     results = coco_results(samples, detections, names)
-    images, categories = ([{"id": id_} for id_ in range(1, len(items) + 1)] for items in (samples, names))
+    images = [{"id": own.image_id} for own in samples]
+    categories = [{"id": label} for label in range(1, len(names) + 1)]
 
     def call():
         reference = COCO({"images": images, "categories": categories, "annotations": records})

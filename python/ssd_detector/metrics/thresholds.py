@@ -1,6 +1,8 @@
 """Precision, recall and F1 at each score threshold."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from operator import neg
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +54,7 @@ class ScoreCurve:
 
     def at(self, threshold: float) -> OperatingPoint:
         """The result of keeping the detections that score above ``threshold``, as ``score_threshold`` does."""
-        last = np.count_nonzero(self.scores > threshold) - 1
+        last = bisect_left(self.scores, -threshold, key=neg) - 1
         if last < 0:
             return OperatingPoint(threshold, 0.0, 0.0, 0.0)
         kept, correct = int(self.kept[last]), int(self.correct[last])
