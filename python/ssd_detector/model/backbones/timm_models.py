@@ -58,10 +58,9 @@ def load_classifier(network: TimmFeatures, state: Mapping[str, Tensor] | None) -
     options: dict[str, Any] = {"pretrained": True}
     if state is not None:
         options["pretrained_cfg_overlay"] = {"state_dict": dict(state)}
-        # Only for a whole model does timm insist on every tensor.
-        timm.create_model(
-            network.name, pretrained=True, num_classes=0, pretrained_cfg_overlay={"state_dict": dict(state)}
-        )
+        # timm would leave the layers that a file lacks at their random values.
+        if missing := timm.create_model(network.name, num_classes=0).load_state_dict(state, strict=False).missing_keys:
+            raise KeyError(missing[0])
     network.model.load_state_dict(_create(network.name, network.input_size, **options).state_dict())
 
 
