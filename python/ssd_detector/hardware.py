@@ -1,10 +1,5 @@
-"""Choose the device, the precision and the allocator's behaviour."""
+"""Choose the device and the precision."""
 
-import ctypes
-import platform
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -12,9 +7,6 @@ import torch
 from ssd_detector.errors import UserError
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_reusing = threading.Lock()  # held by the outermost `reusing_memory`
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -41,20 +33,3 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Mixed precision, or none for float32. Casts are not cached, since a CUDA graph cannot hold cached ones."""
     mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=False)
-
-
-@contextmanager
-def reusing_memory() -> Iterator[None]:
-    """Have glibc keep freed activations. Faulting their pages in again takes a third of a CPU training step."""
-    if platform.libc_ver()[0] != "glibc" or not _reusing.acquire(blocking=False):
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
-    libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
-    try:
-        yield
-    finally:  # where glibc's own adaptation ends up, which cannot be switched on again
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        _reusing.release()

@@ -8,7 +8,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from ssd_detector import Detector, UserError, analyze, report_priors, validate
+import ssd_ext
+from ssd_detector import Dataset, Detector, UserError, analyze, build_model, report_priors, validate
 from ssd_detector.analysis.diagnosis import diagnose
 from ssd_detector.cli import main
 from ssd_detector.data import check, load_dataset
@@ -18,7 +19,8 @@ from ssd_detector.model.network import SSD
 from ssd_detector.model.spec import standard_spec
 from ssd_detector.model.weights import save_weights
 from ssd_detector.tools.analysis.close_ups import draw_worst
-from ssd_detector.tools.analysis.coverage import measure_coverage
+from ssd_detector.tools.analysis.coverage import cover_by_cells, cover_by_iou, summarise
+from ssd_detector.training.losses import MIN_SIZE, TOP_K
 from tests.data.writers import BOX, coco_file, coco_record, picture, voc_object, voc_pair
 from tests.evaluation.cases import found, sample
 
@@ -177,21 +179,48 @@ def test_coverage_worked_out_on_paper():
     priors = torch.tensor([[0, 0, 20, 20], [0, 0, 20, 40], [0, 0, 20, 50], [100, 100, 200, 200.0]])
     boxes = [torch.tensor([[0, 0, 20, 20], [100, 100, 110, 110.0]]), torch.zeros(0, 4), priors[3:]]
     labels = torch.tensor([1, 1, 2]).numpy()
-    report = measure_coverage(priors, boxes, labels, ["a", "b"], 0.5)
+    report = summarise(cover_by_iou(priors, boxes, 0.5), torch.cat(boxes), labels, ["a", "b"])
     # The first box meets three priors at IoU 1, 0.5 and 0.4. The second has only the prior that it is forced on.
     assert report["classes"]["a"]["sizes"] == {
         "<16": {"boxes": 1, "covered": 0, "best_iou": pytest.approx(0.01), "positives": 1},
         "16-32": {"boxes": 1, "covered": 1, "best_iou": 1, "positives": 2},
     }
     assert (report["covered"], report["positives"], list(report["classes"]["b"]["sizes"])) == (2 / 3, 4 / 3, ["64-128"])
-    assert measure_coverage(priors, boxes, labels, ["a", "b"], 0.4)["sizes"]["16-32"]["positives"] == 3
+    assert cover_by_iou(priors, boxes, 0.4)["positives"][0] == 3
+
+
+def test_a_pyramids_positives_are_those_that_training_can_pick():
+    torch.manual_seed(0)
+    priors = build_model(["a"], backbone="random", input_size=(72, 100)).priors
+    corners = torch.randint(0, 50, (60, 2)).float()
+    boxes = torch.cat([corners, corners + torch.randint(1, 23, (60, 2))], 1)
+    points, perfect = (priors[:, :2] + priors[:, 2:]) / 2, boxes[:, None].expand(-1, len(priors), 4)
+    inputs = torch.ones(60, len(priors), 1), perfect, points, boxes[:, None], torch.zeros(60, 1).long()
+    picked, unwidened = (
+        (ssd_ext.match_aligned(*inputs, top_k=TOP_K, min_size=size)[0] >= 0).sum(1) for size in (MIN_SIZE, 0)
+    )
+    columns = cover_by_cells(priors, boxes, (72, 100))
+    assert columns["positives"].tolist() == picked.tolist()
+    assert unwidened[columns["covered"]].min() > 0
+    assert 0 < columns["covered"].mean() < 1
+
+
+def test_a_larger_input_or_tiles_cover_what_a_pyramid_misses(tmp_path):
+    picture(tmp_path / "a.jpg", (640, 640))
+    boxes = [[x, y, x + 16, y + 16] for x in range(5, 600, 67) for y in range(5, 600, 59)]
+    data = Dataset.from_boxes([tmp_path / "a.jpg"], [boxes], [["dot"] * len(boxes)], split="train")
+    own, fitted = report_priors(data, input_size=128, out=tmp_path / "out")["priors"].values()
+    assert own["covered"] < 0.5 < 0.95 <= fitted["covered"]
+    assert 320 < fitted["input_size"][0] <= 384  # a box is one cell wide at 320
+    assert written(tmp_path / "out") == {"priors.json", "coverage.png", "shapes.png", "matches.jpg"}
+    assert report_priors(data, input_size=128, tile=160)["priors"]["standard"]["covered"] > 0.8
 
 
 def test_fitted_priors_cover_boxes_that_the_standard_ones_miss(tmp_path):
     poles = [voc_object(corners=(x, 6, x + 3, 45)) for x in range(1, 90, 5)]
     for stem in "abcd":
         voc_pair(tmp_path, stem, *poles)
-    layouts = report_priors(tmp_path, split="all", input_size=(150, 400))["priors"]
+    layouts = report_priors(tmp_path, split="all", model="mobilenet", input_size=(150, 400))["priors"]
     assert layouts["standard"]["covered"] < 0.5 < layouts["fitted"]["covered"]
     assert layouts["standard"]["count"] == layouts["fitted"]["count"]
 
@@ -212,6 +241,7 @@ def test_priors_writes_its_report_and_pictures(weights, data, tmp_path, capsys):
         ({"image": "9.jpg"}, "not an image of val"),
         ({"threshold": 50}, "got 50"),
         ({"weights": "any", "model": "ssd300"}, "bring their own"),
+        ({"model": "pyramid", "threshold": 0.4}, "does not match by IoU"),
         ({"split": "test"}, "no split 'test'"),
     ],
 )

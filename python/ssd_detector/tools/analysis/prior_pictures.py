@@ -1,9 +1,9 @@
 """The pictures of ``ssd priors``."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,12 +15,14 @@ from PIL import Image
 from torch import Tensor
 
 import ssd_ext
-from ssd_detector.data import Sample
+from ssd_detector.analysis.diagnosis import Report
 from ssd_detector.data.images import UnreadableImageError, load_image
 from ssd_detector.drawing.figures import figure_at
 from ssd_detector.drawing.fonts import class_caption, legible
 from ssd_detector.errors import printable
-from ssd_detector.tools.analysis.coverage import SIZES, input_boxes
+from ssd_detector.model.spec import PYRAMID_STRIDES
+from ssd_detector.tools.analysis.coverage import SIZES, input_boxes, spans_a_cell, widened
+from ssd_detector.training.crops import Crop
 
 _CLASS_ROWS = 25
 _DOTS = 5000
@@ -29,13 +31,15 @@ _PICTURE_PIXELS = 640
 _BOX, _MATCHED, _FORCED = "#00e676", "#ffe14d", "#ff2d2d"
 
 
-def draw_coverage(layouts: Mapping[str, Any], class_names: Sequence[str], threshold: float, path: Path) -> None:
+def draw_coverage(report: Report, class_names: Sequence[str], path: Path) -> None:
     """For each layout of priors, a table of the least covered classes by size."""
+    layouts, threshold = report["priors"], report["threshold"]
     first = next(iter(layouts.values()))
     names = sorted(first["classes"], key=lambda name: first["classes"][name]["covered"])[:_CLASS_ROWS]
     captions = [class_caption(name, class_names.index(name) + 1) for name in names]
     with figure_at(path, 1.5 + 5.2 * len(layouts), 2 + 0.36 * len(names)) as figure:
-        figure.suptitle(f"Share of boxes that reach IoU {threshold:g}, and positives per box")
+        rule = "span a cell" if threshold is None else f"reach IoU {threshold:g}"
+        figure.suptitle(f"Share of boxes that {rule}, and positives per box")
         panels = figure.subplots(1, len(layouts), sharey=True, squeeze=False)[0]
         for axes, (title, layout) in zip(panels, layouts.items(), strict=True):
             rows = [layout, *(layout["classes"][name] for name in names)]
@@ -49,14 +53,18 @@ def draw_coverage(layouts: Mapping[str, Any], class_names: Sequence[str], thresh
             axes.imshow(shares, cmap="RdYlBu", vmin=-0.25, vmax=1.25, aspect="auto")  # its ends are too dark for text
             axes.set_xticks(range(len(SIZES) + 1), [*SIZES, "all"])
             axes.set_yticks(range(len(rows)), ["all classes", *captions])
-            axes.set(title=f"{title} priors", xlabel="size of the box, in pixels of the input")
+            axes.set_title(f"{title} input, {_sides(layout['input_size'])}" if threshold is None else f"{title} priors")
+            axes.set_xlabel(f"size of the box, in pixels of the {_sides(report['input_size'])} input")
 
 
-def draw_shapes(layouts: Mapping[str, Any], sizes: NDArray[np.floating], path: Path) -> None:
-    """The widths and heights of the boxes, under those of each layout's priors."""
+def draw_shapes(report: Report, sizes: NDArray[np.floating], path: Path) -> None:
+    """The widths and heights of the boxes, under those of each layout's priors, or of a pyramid's cells."""
+    marks = {f"{title} priors": np.concatenate(layout["shapes"]) for title, layout in report["priors"].items()}
+    if report["threshold"] is None:
+        marks = {"a cell of each level": np.array([PYRAMID_STRIDES] * 2).T}
     dots = sizes[:: len(sizes) // _DOTS + 1]
     # The axes hold the priors and all but the most extreme boxes, which are drawn on the edge.
-    prior_sides = np.concatenate([cell for layout in layouts.values() for cell in layout["shapes"]])
+    prior_sides = np.concatenate(list(marks.values()))
     shortest = np.quantile(sizes.min(1), _OUTLIERS, method="higher")
     longest = np.quantile(sizes.max(1), 1 - _OUTLIERS, method="lower")
     low, high = min(shortest, prior_sides.min()) / 1.4, max(longest, prior_sides.max()) * 1.4
@@ -67,10 +75,8 @@ def draw_shapes(layouts: Mapping[str, Any], sizes: NDArray[np.floating], path: P
         if len(beyond):
             label = f"{len(beyond):,} beyond the axes"
             axes.plot(*beyond[:_DOTS].clip(low, high).T, "d", color="black", markersize=4, clip_on=False, label=label)
-        for (title, layout), marker, colour in zip(layouts.items(), "sx", ("#1565ff", _FORCED), strict=False):
-            axes.plot(
-                *np.concatenate(layout["shapes"]).T, marker, color=colour, fillstyle="none", label=f"{title} priors"
-            )
+        for (label, shapes), marker, colour in zip(marks.items(), "sx", ("#1565ff", _FORCED), strict=False):
+            axes.plot(*shapes.T, marker, color=colour, fillstyle="none", markeredgewidth=1.5, label=label)
         axes.set(xscale="log", yscale="log", xlabel="width, in pixels of the input", ylabel="height", aspect="equal")
         ticks = [2**power for power in range(14) if low <= 2**power <= high]
         for axis in (axes.xaxis, axes.yaxis):
@@ -82,33 +88,63 @@ def draw_shapes(layouts: Mapping[str, Any], sizes: NDArray[np.floating], path: P
 
 
 def draw_matches(
-    sample: Sample, priors: Mapping[str, Tensor], input_size: tuple[int, int], thresholds: Sequence[float], path: Path
+    crop: Crop, priors: Mapping[str, Tensor], input_size: tuple[int, int], thresholds: Sequence[float], path: Path
 ) -> None:
-    """The positives of one image: a row for each layout of priors, and a column for each threshold."""
-    try:
-        image = load_image(sample.image, at_least=(_PICTURE_PIXELS,) * 2)
-    except UnreadableImageError as error:
-        print(f"warning: {printable(error)}", file=sys.stderr)
-        image = Image.new("RGB", (1, 1), "silver")
-    image.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
-    boxes = input_boxes(sample, input_size)
-    shape = min(max(sample.height / sample.width, 0.3), 1.5)
-    with figure_at(path, max(5.5 * len(thresholds), 8), (5.5 * shape + 0.3) * len(priors) + 0.8) as figure:
-        figure.suptitle(f"Priors matched in {legible(sample.image.name, 70)}")
-        grid = figure.subplots(len(priors), len(thresholds), squeeze=False)
+    """A classic SSD's positives in one picture: a row for each layout of priors, and a column for each threshold."""
+    boxes = input_boxes(crop, input_size)
+    with _picture_grid(crop, len(priors), len(thresholds), path) as (grid, show):
         for row, (title, own) in zip(grid, priors.items(), strict=True):
             for axes, threshold in zip(row, thresholds, strict=True):
                 matches = ssd_ext.match(own, [boxes], threshold=threshold)[0]
                 positives, targets = own[matches >= 0], matches[matches >= 0]
                 reached = ssd_ext.box_iou(positives, boxes).gather(1, targets[:, None])[:, 0] >= threshold
-                aspect = sample.height / sample.width * input_size[1] / input_size[0]
-                axes.imshow(image, extent=(0, input_size[1], input_size[0], 0), aspect=aspect)
+                show(axes, input_size, f"{title} priors at IoU {threshold:g}: {len(positives)} positives")
                 _outline(axes, positives[reached], _MATCHED, 1, "prior that reaches the threshold")
                 _outline(axes, boxes, _BOX, 2, "labelled box")
                 _outline(axes, positives[~reached], _FORCED, 1.5, "best prior of a box that none reaches")
-                axes.set_title(f"{title} priors at IoU {threshold:g}: {len(positives)} positives", fontsize=11)
-                axes.set_axis_off()
+
+
+def draw_cells(crop: Crop, priors: Mapping[tuple[int, int], Tensor], path: Path) -> None:
+    """The cells from which a pyramid's training picks in one picture, at each input size."""
+    with _picture_grid(crop, 1, len(priors), path) as (grid, show):
+        for axes, (input_size, own) in zip(grid[0], priors.items(), strict=True):
+            boxes, centres = input_boxes(crop, input_size), (own[:, :2] + own[:, 2:]) / 2
+            reach = widened(boxes)[:, None]
+            candidates = centres[((reach[..., :2] < centres) & (centres < reach[..., 2:])).all(2).any(0)]
+            covered = spans_a_cell(boxes)
+            show(axes, input_size, f"{_sides(input_size)} input")
+            axes.scatter(*candidates.numpy().T, 9, _MATCHED, edgecolors="black", linewidths=0.4, label="candidate cell")
+            _outline(axes, boxes[covered], _BOX, 1.5, "labelled box")
+            _outline(axes, boxes[~covered], _FORCED, 1.5, "box narrower than a cell")
+
+
+@contextmanager
+def _picture_grid(crop: Crop, rows: int, columns: int, path: Path) -> Iterator[tuple[NDArray, Callable[..., None]]]:
+    """Panels with one legend, and a call that shows the crop in one of them, in the pixels of an input size."""
+    width, height = crop.size
+    shown_size = [max(_PICTURE_PIXELS * side // max(crop.size), 1) for side in crop.size]
+    try:
+        image = load_image(crop.sample.image).resize(shown_size, box=crop.window, reducing_gap=2)
+    except UnreadableImageError as error:
+        print(f"warning: {printable(error)}", file=sys.stderr)
+        image = Image.new("RGB", (1, 1), "silver")
+
+    def show(axes: Axes, input_size: tuple[int, int], title: str) -> None:
+        aspect = height / width * input_size[1] / input_size[0]
+        axes.imshow(image, extent=(0, input_size[1], input_size[0], 0), aspect=aspect)
+        axes.set_title(title, fontsize=11)
+        axes.set_axis_off()
+
+    shape = min(max(height / width, 0.3), 1.5)
+    with figure_at(path, max(5.5 * columns, 8), (5.5 * shape + 0.3) * rows + 0.8) as figure:
+        figure.suptitle(legible(crop.sample.image.name, 70))
+        grid = figure.subplots(rows, columns, squeeze=False)
+        yield grid, show
         figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=9)
+
+
+def _sides(input_size: Sequence[int]) -> str:
+    return f"{input_size[1]}x{input_size[0]}"
 
 
 def _outline(axes: Axes, boxes: Tensor, colour: str, width: float, label: str) -> None:
