@@ -4,6 +4,8 @@ Boxes and priors are ``x1, y1, x2, y2`` in any one unit. B counts images, P prio
 columns and K detections.
 """
 
+from typing import Any
+
 from ssd_ext import reference
 from ssd_ext.accelerated import accelerate
 from ssd_ext.ops.box_coding import decode, encode
@@ -33,5 +35,16 @@ __all__ = [
     "multibox_loss",
     "multiclass_nms",
     "nms",
+    "onnx_translations",
     "reference",
 ]
+
+
+def onnx_translations() -> dict[Any, Any]:
+    """Give the ``custom_translation_table`` with which ``torch.onnx.export`` writes the ops as standard operators.
+
+    It covers ``nms``, ``batched_nms``, ``decode``, ``multiclass_nms`` and ``detect``, and needs onnxscript.
+    """
+    from ssd_ext.onnx import translations
+
+    return translations()

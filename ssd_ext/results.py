@@ -1,7 +1,9 @@
 """What the ops return."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -30,3 +32,14 @@ class Detections(NamedTuple):
             {"boxes": self.boxes[i, :count], "scores": self.scores[i, :count], "labels": self.labels[i, :count]}
             for i, count in enumerate(self.counts.tolist())
         ]
+
+
+def _name_for_export(result: Any) -> None:
+    """Let ``torch.export.save`` write this named tuple. Torch's public way to name a type takes only dataclasses."""
+    result.__dataclass_fields__ = vars(dataclasses.make_dataclass("Fields", result._fields))["__dataclass_fields__"]
+    torch.export.register_dataclass(result, serialized_type_name=f"ssd_ext.{result.__name__}")
+    del result.__dataclass_fields__
+
+
+_name_for_export(MultiboxLoss)
+_name_for_export(Detections)

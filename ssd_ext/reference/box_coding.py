@@ -9,7 +9,7 @@ from torch import Tensor
 from ssd_ext.reference.boxes import centre_and_size
 from ssd_ext.reference.tensors import real_type
 
-_MAX_LOG_GROWTH = math.log(1000 / 16)
+MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
 def encode(boxes: Tensor, priors: Tensor, variances: Sequence[float] = (0.1, 0.2)) -> Tensor:
@@ -27,5 +27,5 @@ def decode(offsets: Tensor, priors: Tensor, variances: Sequence[float] = (0.1, 0
     offsets = offsets.to(real)
     prior_centre, prior_size = centre_and_size(priors.detach().to(real))
     centre = offsets[..., :2] * variances[0] * prior_size + prior_centre
-    size = torch.exp((offsets[..., 2:] * variances[1]).clamp(max=_MAX_LOG_GROWTH)) * prior_size
+    size = torch.exp((offsets[..., 2:] * variances[1]).clamp(max=MAX_LOG_GROWTH)) * prior_size
     return torch.cat([centre - 0.5 * size, centre + 0.5 * size], -1)
