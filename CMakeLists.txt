@@ -80,7 +80,7 @@ endif()
 
 # Narrowest first: of the standard library's inline functions the linker keeps the first copy, which must run anywhere.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mbmi -mbmi2)
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
   add_instruction_set(baseline -msse4.2)
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)

@@ -76,13 +76,17 @@ def head_shape(scores_name: str, scores: Tensor, boxes_name: str, boxes: Tensor,
         raise ValueError(f"{error}{_transpose_hint(scores_name, shape, boxes_name, boxes_shape)}")
     if priors is not None and count_priors(priors, batch) != prior_count:
         raise shape_error("priors", f"{[prior_count, 4]} to go with {scores_name} {list(shape)}", priors.shape)
+    check_head_limits(prior_count, columns)
+    return shape
+
+
+def check_head_limits(prior_count: int, columns: int) -> None:
     if prior_count > MAX_BOXES:
         raise limit_error("priors", prior_count, MAX_BOXES)
     if columns > MAX_COLUMNS:
         raise limit_error("score columns", columns, MAX_COLUMNS)
     if prior_count * columns > MAX_SCORES_PER_IMAGE:
         raise limit_error("scores per image", prior_count * columns, MAX_SCORES_PER_IMAGE)
-    return shape
 
 
 def _transpose_hint(scores_name: str, scores: Sequence[int], boxes_name: str, boxes: Sequence[int]) -> str:

@@ -16,6 +16,13 @@ _ALIGNMENT = 64
 _spare: deque[np.ndarray] = deque(maxlen=1)
 
 
+def empty_gradient(logits: Tensor) -> Tensor:
+    """Allocate a dense gradient in the layout of ``[B, P, C]`` logits, so that the layer before need not copy it."""
+    _, prior_stride, column_stride = logits.stride()
+    by_column = prior_stride == 1 and column_stride != 1
+    return logits.new_empty(*logits.mT.shape).mT if by_column else logits.new_empty(*logits.shape)
+
+
 def empty_recycled(like: Tensor) -> Tensor:
     """Stand in for ``like``, a fresh dense tensor whose pages have not been touched."""
     size = like.nbytes

@@ -15,7 +15,7 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Fastest first. The features are those that CMakeLists.txt enables.
+// Fastest first. The features are those that CMakeLists.txt enables. Every CPU that has them also has F16C.
 inline std::vector<InstructionSet> usable_instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef SSD_WITH_X86

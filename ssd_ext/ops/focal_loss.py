@@ -9,19 +9,16 @@ from torch import Tensor
 
 from ssd_ext import reference
 from ssd_ext.checks import (
-    MAX_BOXES,
-    MAX_COLUMNS,
-    MAX_SCORES_PER_IMAGE,
     check_fraction,
+    check_head_limits,
     check_integer,
     floating_shape,
-    limit_error,
     result_type,
     shape_error,
     tensor_shape,
 )
 from ssd_ext.dispatch import Arguments, Backward, define, kernels
-from ssd_ext.recycling import empty_recycled
+from ssd_ext.recycling import empty_gradient, empty_recycled
 from ssd_ext.targets import join_labels, split_images
 
 
@@ -71,12 +68,7 @@ def _check(args: Arguments) -> None:
     if len(shape) != 3 or shape[2] < 1:
         raise shape_error("logits", "[B, P, C] with C >= 1", shape)
     batch, prior_count, columns = shape
-    if prior_count > MAX_BOXES:
-        raise limit_error("priors", prior_count, MAX_BOXES)
-    if columns > MAX_COLUMNS:
-        raise limit_error("score columns", columns, MAX_COLUMNS)
-    if prior_count * columns > MAX_SCORES_PER_IMAGE:
-        raise limit_error("scores per image", prior_count * columns, MAX_SCORES_PER_IMAGE)
+    check_head_limits(prior_count, columns)
     if (found := tensor_shape("matches", args.matches)) != (batch, prior_count):
         hint = ". If logits is [B, C, P], pass logits.mT" if found == (batch, columns) else ""
         raise ValueError(
@@ -109,11 +101,7 @@ def _run(args: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def _allocate_gradient(args: Arguments) -> Tensor:
-    # In the layout of the logits, so that the layer before them need not copy it.
-    logits = args.logits
-    _, prior_stride, column_stride = logits.stride()
-    by_column = prior_stride == 1 and column_stride != 1
-    return logits.new_empty(*logits.mT.shape).mT if by_column else logits.new_empty(*logits.shape)
+    return empty_gradient(args.logits)
 
 
 def _run_backward(args: Arguments) -> Tensor:
