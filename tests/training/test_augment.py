@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ssd_detector.data.augmentation import CROWD, Augmentation
+from ssd_detector.data.augmentation import CROWD, Augmentation, Source
 from ssd_detector.model.spec import Preprocessing, standard_spec
 
 SPEC = standard_spec("mobilenet", ["a"], input_size=(96, 128))
@@ -20,7 +20,7 @@ def red_box_on_green():
 def examples(style, zoom_out, boxes=BOX, count=200, labels=None, weights=None, **options):
     augment, pixels = Augmentation(SPEC, style, zoom_out, **options), red_box_on_green()
     labels = np.arange(1, len(boxes) + 1) if labels is None else np.array(labels)
-    return [augment(pixels, boxes, labels, np.random.default_rng(seed), weights) for seed in range(count)]
+    return [augment(Source(pixels, boxes, labels, weights), np.random.default_rng(seed)) for seed in range(count)]
 
 
 @pytest.mark.parametrize("style", ["none", "mirror", "mild", "paper"])
@@ -76,7 +76,9 @@ def test_mirroring_can_be_turned_off():
 def test_pictures_are_resized_with_and_without_antialiasing():
     stripes = (torch.arange(640) % 2 * 100 + 60).to(torch.uint8).expand(3, 480, 640)
     augment = Augmentation(SPEC, "mild", 1)
-    spreads = [augment(stripes, BOX, np.array([1]), np.random.default_rng(seed))[0].float().std() for seed in range(50)]
+    spreads = [
+        augment(Source(stripes, BOX, np.array([1])), np.random.default_rng(seed))[0].float().std() for seed in range(50)
+    ]
     assert 10 < sum(spread < 5 for spread in spreads) < 35
 
 
@@ -84,7 +86,8 @@ def test_background_and_one_pixel_pictures():
     augment = Augmentation(SPEC)
     for seed in range(50):
         view, boxes, _ = augment(
-            torch.zeros(3, 1, 1, dtype=torch.uint8), np.empty((0, 4)), np.empty(0, int), np.random.default_rng(seed)
+            Source(torch.zeros(3, 1, 1, dtype=torch.uint8), np.empty((0, 4)), np.empty(0, int)),
+            np.random.default_rng(seed),
         )
         assert boxes.shape == (0, 4)
         assert not (view == CANVAS).all()
@@ -93,9 +96,20 @@ def test_background_and_one_pixel_pictures():
 def test_colour_changes_leave_grey_grey_and_the_source_alone():
     grey = torch.full((3, 96, 128), 100, dtype=torch.uint8)
     views = [
-        Augmentation(SPEC, "paper", 1)(grey, BOX, np.array([1]), np.random.default_rng(seed))[0] for seed in range(100)
+        Augmentation(SPEC, "paper", 1)(Source(grey, BOX, np.array([1])), np.random.default_rng(seed))[0]
+        for seed in range(100)
     ]
     levels = [view.unique().item() for view in views]
     assert 34 <= min(levels) < 70
     assert 140 < max(levels) <= 198
     assert (grey == 100).all()
+
+
+def test_a_mosaics_boxes_cover_its_objects_and_nothing_else():
+    source, labels = Source(red_box_on_green(), BOX, np.array([1]), np.ones(1)), []
+    for seed in range(20):
+        view, boxes, own = Augmentation(SPEC, "mosaic", 1.4).mosaic([source] * 4, np.random.default_rng(seed))
+        red = (view[0].int() - view[1] > 20).numpy()
+        assert all(red[y1 + 2 : y2 - 2, x1 + 2 : x2 - 2].all() for x1, y1, x2, y2 in boxes.round().astype(int))
+        labels += own.tolist()
+    assert 60 < sum(labels) <= 80

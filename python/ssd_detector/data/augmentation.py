@@ -1,8 +1,9 @@
 """Training augmentation. The geometry is drawn first, as one window on the picture, which is then resampled once."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -24,11 +25,21 @@ _CROP_OVERLAPS = (None, 0.0, 0.1, 0.3, 0.5, 0.7, 0.9)  # the whole canvas, a fre
 _CROP_TRIES = 50
 _MILD_SIDE, _PAPER_SIDE = 0.7, 0.3  # the smallest window, as a share of the picture's sides
 _AIMED_SHARE = 0.7  # of the windows that are smaller than the input; the rest show the background in its true share
+_MOST_OVERHANG = 1.3  # an aimed window zooms out if its object is larger than it by more than this
 _LEAST_VISIBLE = 0.3  # the share of an object that a window must show
 # Mode and antialiasing. People resize in all these ways, and a model that has seen only one depends on it.
 _FILTERS = (("bilinear", True), ("bicubic", True), ("bilinear", False), ("bicubic", False), ("nearest-exact", False))
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
+
+
+class Source(NamedTuple):
+    """A picture to make examples from."""
+
+    pixels: Tensor  # [3, H, W] bytes
+    boxes: Boxes  # [N, 4] as fractions of the picture
+    labels: Labels  # [N]
+    weights: NDArray | None = None  # [N], how often a small window is aimed at each box
 
 
 @dataclass(frozen=True)
@@ -37,13 +48,14 @@ class Augmentation:
 
     Attributes:
         style: ``"paper"`` is SSD's colour changes, zoom-out, crop and mirror. ``"mild"`` has half the colour
-            changes and keeps near the picture's own scale, which short runs learn faster from.
+            changes and keeps near the picture's own scale, which short runs learn faster from. ``"mosaic"`` is
+            ``"mild"``, with some examples made by :meth:`mosaic`.
         zoom_out: the largest canvas, as a multiple of the picture's sides. 1 turns zooming out off.
-        crop_size: under ``"mild"``, the height and width of an example that shows only a part of the input.
+        crop_size: under those two, the height and width of an example that shows only a part of the input.
     """
 
     spec: ModelSpec
-    style: Literal["none", "mirror", "mild", "paper"] = "paper"
+    style: Literal["none", "mirror", "mild", "mosaic", "paper"] = "paper"
     zoom_out: float = 4.0
     mirror: bool = True
     crop_size: tuple[int, ...] | None = None
@@ -52,26 +64,35 @@ class Augmentation:
     def useful_size(self) -> tuple[int, int]:
         """The width and height past which a larger picture adds no detail to any window."""
         height, width = self.spec.input_size
-        side = {"mild": _MILD_SIDE, "paper": _PAPER_SIDE}.get(self.style, 1.0)
+        side = {"mild": _MILD_SIDE, "mosaic": _MILD_SIDE, "paper": _PAPER_SIDE}.get(self.style, 1.0)
         return math.ceil(width / side), math.ceil(height / side)
 
-    def __call__(
-        self, pixels: Tensor, boxes: Boxes, labels: Labels, rng: Generator, weights: NDArray | None = None
-    ) -> tuple[Tensor, Boxes, Labels]:
-        """Take ``[3, H, W]`` bytes, ``[N, 4]`` boxes as fractions of the picture, and their labels.
+    @property
+    def size(self) -> tuple[int, int]:
+        """An example's height and width."""
+        sides = self.crop_size or self.spec.input_size
+        return sides[0], sides[-1]
 
-        Args:
-            weights: ``[N]``, how often a small crop is aimed at each box.
+    def mosaic(self, sources: Sequence[Source], rng: Generator) -> tuple[Tensor, Boxes, Labels]:
+        """One example from parts of four pictures, which meet at a random point."""
+        height, width = self.size
+        x, y = (rng.uniform(0.3, 0.7, 2) * (width, height)).astype(int).tolist()
+        view, boxes, labels = torch.empty(height, width, 3, dtype=torch.uint8).permute(2, 0, 1), [], []
+        quarters = ((0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height))
+        for source, (left, top, right, bottom) in zip(sources, quarters, strict=True):
+            part, own_boxes, own_labels = replace(self, crop_size=(bottom - top, right - left))(source, rng)
+            view[:, top:bottom, left:right] = part
+            boxes.append(own_boxes + np.array([left, top, left, top], np.float32))
+            labels.append(own_labels)
+        return view, np.concatenate(boxes), np.concatenate(labels)
 
-        Returns:
-            The example's bytes, the boxes that it shows, clipped and in its pixels, and their labels.
-        """
-        size = self.crop_size or self.spec.input_size
-        height, width = size[0], size[-1]
+    def __call__(self, source: Source, rng: Generator) -> tuple[Tensor, Boxes, Labels]:
+        """Give an example's ``[3, h, w]`` bytes, the boxes that it shows, clipped and in pixels, and their labels."""
+        (pixels, boxes, labels, weights), (height, width) = source, self.size
         window, colour, resampling = _WHOLE, None, ("bilinear", self.spec.preprocessing.antialias)
         if self.style == "paper":
             window, colour = _paper_window(boxes[labels != CROWD], self.zoom_out, rng), _colour_change(1.0, rng)
-        elif self.style == "mild":
+        elif self.style in ("mild", "mosaic"):
             share = np.array([width, height]) / self.spec.input_size[::-1]
             window, colour = _mild_window(boxes, weights, share, self.zoom_out, rng), _colour_change(0.5, rng)
         if colour is not None:
@@ -135,6 +156,7 @@ def _mild_window(boxes: Boxes, weights: NDArray | None, share: Boxes, zoom_out: 
     if weights is None or not weights.any() or share.min() == 1 or rng.random() >= _AIMED_SHARE:
         return _place(sides, rng)
     box = boxes[rng.choice(len(boxes), p=weights / weights.sum())]
+    sides *= max(1, *((box[2:] - box[:2]) / sides / _MOST_OVERHANG))
     corner = box[:2] + rng.random(2) * (box[2:] - box[:2] - sides)
     corner = corner.clip(np.minimum(1 - sides, 0), np.maximum(1 - sides, 0))
     return np.concatenate([corner, corner + sides])

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from ssd_detector.data.augmentation import CROWD, Augmentation
+from ssd_detector.data.augmentation import CROWD, Augmentation, Source
 from ssd_detector.data.pixels import stack_channels_last
 from ssd_detector.errors import UserError
 from ssd_detector.training.crops import Crop
@@ -22,6 +22,7 @@ from ssd_detector.training.distributed import ProcessGroup
 from ssd_detector.training.pictures import PictureCache
 
 _CACHE_BYTES = 3 << 29  # decoded pictures, over all of a process's workers
+_MOSAIC_SHARE = 0.5
 
 
 class Batch(NamedTuple):
@@ -40,11 +41,19 @@ class Batches(Dataset):
     _pictures: PictureCache
 
     def __init__(
-        self, crops: Sequence[Crop], augmentation: Augmentation, batch_size: int, seed: int, group: ProcessGroup
+        self,
+        crops: Sequence[Crop],
+        augmentation: Augmentation,
+        batch_size: int,
+        seed: int,
+        group: ProcessGroup,
+        epochs: int = 0,
     ) -> None:
         self.crops, self.augmentation, self.batch_size, self.seed = crops, augmentation, batch_size, seed
         self.share = range(group.rank, batch_size, group.size)
         self.steps_per_epoch = math.ceil(len(crops) / batch_size)
+        # A run ends on single pictures, like those that the model will be given.
+        self.mosaic_steps = range(round(0.85 * epochs * self.steps_per_epoch) if augmentation.style == "mosaic" else 0)
         self._order = (-1, np.arange(0))
         # AP counts every class alike, so crops are aimed at the objects of rare classes more often.
         self._class_weights = np.bincount(np.concatenate([crop.labels for crop in crops]), minlength=1).clip(1) ** -0.5
@@ -85,11 +94,18 @@ class Batches(Dataset):
         if self._order[0] != epoch:
             self._order = (epoch, np.random.default_rng((self.seed, 0, epoch)).permutation(len(self.crops)))
         index = int(self._order[1][(position * self.batch_size + slot) % len(self.crops)])
-        crop, rng = self.crops[index], np.random.default_rng((self.seed, 1, step, slot))
-        weights = self._class_weights[crop.labels]
-        image, boxes, labels = self.augmentation(self._pictures[index], crop.boxes, crop.labels, rng, weights)
+        rng = np.random.default_rng((self.seed, 1, step, slot))
+        if step in self.mosaic_steps and rng.random() < _MOSAIC_SHARE:
+            indices = [index, *rng.integers(len(self.crops), size=3)]
+            image, boxes, labels = self.augmentation.mosaic([self._source(index) for index in indices], rng)
+        else:
+            image, boxes, labels = self.augmentation(self._source(index), rng)
         is_object = labels != CROWD
         return image, *map(torch.from_numpy, (boxes[is_object], labels[is_object], boxes[~is_object]))
+
+    def _source(self, index: int) -> Source:
+        crop = self.crops[index]
+        return Source(self._pictures[index], crop.boxes, crop.labels, self._class_weights[crop.labels])
 
 
 def training_targets(sample):

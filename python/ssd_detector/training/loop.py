@@ -99,7 +99,7 @@ def _run_epochs(plan: Plan, folder: RunFolder, group: ProcessGroup, on_epoch: Ca
     augmentation = Augmentation(
         state.spec, settings.augmentation, settings.zoom_out, settings.mirror is not False, settings.crop_size
     )
-    batches = Batches(plan.crops, augmentation, settings.batch_size, settings.seed, group)
+    batches = Batches(plan.crops, augmentation, settings.batch_size, settings.seed, group, settings.epochs)
     steps = range(len(history) * batches.steps_per_epoch, settings.epochs * batches.steps_per_epoch)
     trainer = Trainer(restore(state.spec, state.weights), settings, steps.stop, device, group)
     trainer.load_optimizer_state(state.optimizer)

@@ -8,8 +8,6 @@ from torch import Tensor
 import ssd_ext
 from ssd_detector.model.network import SSD
 from ssd_ext import reference
-from ssd_ext.reference.focal_loss import focal_loss
-from ssd_ext.reference.match_aligned import match_aligned
 
 TOP_K = 10  # cells that learn each box
 MIN_SIZE = 16.0  # twice the finest stride, so that even the smallest box holds a few cells' centres
@@ -61,13 +59,15 @@ def _aligned_losses(
     points = (priors[:, :2] + priors[:, 2:]) / 2
     predicted = ssd_ext.decode(offsets, priors)
     scores = logits.detach().float().sigmoid()
-    matches, quality = match_aligned(scores, predicted.detach(), points, boxes, columns, top_k=TOP_K, min_size=MIN_SIZE)
+    matches, quality = ssd_ext.match_aligned(
+        scores, predicted.detach(), points, boxes, columns, top_k=TOP_K, min_size=MIN_SIZE
+    )
     if crowds is not None:  # a cell belongs to a crowd if its centre does
         centres = torch.cat([points - 0.5, points + 0.5], 1)
         in_crowd = reference.match(centres, boxes[:, :0], ignore_regions=crowds)
         matches = torch.where(matches >= 0, matches, in_crowd)
 
-    classification = focal_loss(logits, columns, matches, alpha=None, quality=quality).sum()
+    classification = ssd_ext.focal_loss(logits, columns, matches, alpha=None, quality=quality).sum()
     targets = boxes.gather(1, matches.clamp(min=0)[..., None].expand(-1, -1, 4))
     localization = ((1 - _generalised_iou(predicted, targets)) * quality).sum()
     positives = quality.sum()

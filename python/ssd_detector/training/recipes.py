@@ -103,7 +103,7 @@ def fill_in(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], *, on_gpu: 
         "precision": "auto",
     }
     if spec.is_pyramid:
-        values |= {"width": spec.width, "learning_rate": 2e-3, "localization_weight": 2.0}
+        values |= {"width": spec.width, "augmentation": "mosaic", "learning_rate": 2e-3, "localization_weight": 2.0}
     else:
         values |= {"aspect_ratios": ASPECT_RATIOS, "atrous": spec.atrous}
         if asked.weights is None:
@@ -123,9 +123,9 @@ def fill_in(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], *, on_gpu: 
             "min_negatives": 0,
         }
     values |= asked.given()
-    if spec.is_pyramid and values["augmentation"] == "mild":
+    if spec.is_pyramid and values["augmentation"] in ("mild", "mosaic"):
         values.setdefault("crop_size", choose_crop_size(spec, crops))
     elif asked.crop_size is not None:
-        raise UserError("--crop-size goes with --augmentation mild")
+        raise UserError("--crop-size goes with --augmentation mild or mosaic")
     values["batch_size"] = min(values["batch_size"], images)
     return Hyperparameters(**{"val_every": math.ceil(values["epochs"] / (5 if spec.is_pyramid else 10))} | values)

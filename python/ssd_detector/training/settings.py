@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from ssd_detector.errors import UserError
 from ssd_detector.model.spec import ARCHITECTURES, MIN_INPUT_SIDE, as_tuples
 
-AugmentationStyle = Literal["none", "mirror", "mild", "paper"]
+AugmentationStyle = Literal["none", "mirror", "mild", "mosaic", "paper"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -57,7 +57,7 @@ class Settings:
     freeze: int | None = None
     """Leave the backbone fixed until it has halved the picture this many times. By default 3, or 2 for VGG and timm."""
     augmentation: AugmentationStyle | None = None
-    """`mild` (the default) has gentle colours and crops, for short runs; `paper` is the original SSD's."""
+    """By default `mild`, or for a pyramid `mosaic`, which adds mosaics to it. `paper` is the original SSD's."""
     zoom_out: float | None = None
     """The largest canvas, as a multiple of the picture's sides. By default 1.4, or 4 with `paper`."""
     mirror: bool | None = None
