@@ -8,28 +8,30 @@ from torch import Tensor
 from ssd_ext.checks import MAX_BOXES, box_count, check_integer, floating_shape, limit_error, shape_error, tensor_shape
 
 
-def join_boxes(boxes: Tensor | Sequence[Tensor], priors: Tensor) -> tuple[Tensor, list[int] | None]:
+def join_boxes(
+    boxes: Tensor | Sequence[Tensor], priors: Tensor, name: str = "boxes"
+) -> tuple[Tensor, list[int] | None]:
     """Give padded boxes as they are, or a list as ``[N, 4]`` boxes and their counts."""
     if isinstance(boxes, Tensor):
         return boxes, None
     if not isinstance(boxes, (list, tuple)):
-        raise TypeError(f"boxes must be a tensor or a list of tensors, got {type(boxes).__name__}")
+        raise TypeError(f"{name} must be a tensor or a list of tensors, got {type(boxes).__name__}")
     parts, counts = [], []
     for image, part in enumerate(boxes):
         usual = isinstance(part, Tensor) and part.dtype is torch.float32
-        shape = part.shape if usual else tensor_shape(f"boxes[{image}]", part)
+        shape = part.shape if usual else tensor_shape(f"{name}[{image}]", part)
         if shape == (0,):  # torch.tensor([]), as data sets give for an image without objects
             counts.append(0)
             continue
         if not usual or len(shape) != 2 or shape[1] != 4:
-            box_count(f"boxes[{image}]", part)
+            box_count(f"{name}[{image}]", part)
             part = part if part.dtype is torch.float64 else part.float()  # autocast's cat refuses the other half type
         parts.append(part)
         counts.append(shape[0])
     if not parts:
-        box_count("priors", priors)
+        floating_shape("priors", priors)
         return priors.new_empty((0, 4)), counts
-    return _concatenate("boxes", parts), counts
+    return _concatenate(name, parts), counts
 
 
 def join_labels(labels: Tensor | Sequence[Tensor], counts: list[int] | None, boxes: Tensor) -> Tensor:
@@ -60,16 +62,16 @@ def split_images(joined: Tensor, counts: Sequence[int] | None) -> Tensor | Seque
     return joined if counts is None else joined.split_with_sizes(counts)
 
 
-def batch_size(boxes: Tensor, counts: Sequence[int] | None) -> int:
+def batch_size(boxes: Tensor, counts: Sequence[int] | None, name: str = "boxes") -> int:
     """Check what :func:`join_boxes` gave, and give the number of images."""
     if counts is not None:
-        box_count("boxes", boxes)
+        box_count(name, boxes)
         return len(counts)
-    shape = floating_shape("boxes", boxes)
+    shape = floating_shape(name, boxes)
     if len(shape) != 3 or shape[2] != 4:
-        raise shape_error("boxes", "[B, G, 4], or be a list of [G, 4] tensors", shape)
+        raise shape_error(name, "[B, G, 4], or be a list of [G, 4] tensors", shape)
     if shape[1] > MAX_BOXES:
-        raise limit_error("boxes per image", shape[1], MAX_BOXES)
+        raise limit_error(f"{name} per image", shape[1], MAX_BOXES)
     return shape[0]
 
 

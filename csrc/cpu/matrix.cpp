@@ -8,34 +8,6 @@ namespace {
 
 using Words = Vec<uint32_t>;
 
-// Calls use(pointer), typed as the values are stored.
-template <class Use>
-SSD_SHARED auto with_stored(Dtype dtype, char* data, Use&& use) {
-  if (dtype == Dtype::float32) return use(reinterpret_cast<float*>(data));
-  if (dtype == Dtype::bfloat16) return use(reinterpret_cast<Bfloat16*>(data));
-  if (dtype == Dtype::float16) return use(reinterpret_cast<Float16*>(data));
-  return use(reinterpret_cast<double*>(data));
-}
-
-template <class T, class Stored>
-SSD_SHARED Vec<T> load_converted(const Stored* source) {
-  if constexpr (std::is_same_v<T, Stored>) {
-    return load(source);
-  } else if constexpr (sizeof(T) == 4 && sizeof(Stored) == 2) {
-#ifdef __AVX512F__
-    const auto words = (Words)_mm512_cvtepu16_epi32(load_as<__m256i>(source));
-#else
-    using Halves = VectorOf<uint16_t, SSD_VECTOR_BYTES / 2>::type;
-    const Words words = __builtin_convertvector(load_as<Halves>(source), Words);
-#endif
-    return (Vec<float>)Stored::widen(words);
-  } else {
-    Vec<T> vector;
-    for (int lane = 0; lane < kLanes<T>; ++lane) vector[lane] = from_stored<T>(source[lane]);
-    return vector;
-  }
-}
-
 // Sixteen bytes from every fourth row. Inserting from memory does the lane-crossing half of a transposition for free.
 template <class Stored>
 SSD_SHARED Vec<float> load_quads(const Stored* const* rows, int64_t column) {
@@ -131,10 +103,10 @@ SSD_SHARED Vec<T> fold_rows(const Stored* row, int64_t stride, int64_t length) {
   if constexpr (kRows == 1) {
     const Lookahead next = {reinterpret_cast<uintptr_t>(row) + kLookaheadBytes, sizeof(Stored)};
     // The last vector overlaps the one before, which a maximum does not mind.
-    Vec<T> top = max(load_converted<T>(row + length - kLanes<T>), splat(-kInfinity<T>));
+    Vec<T> top = max(load_vector<T>(row + length - kLanes<T>), splat(-kInfinity<T>));
     next.fetch(length);
     for (int64_t column = 0; column < length - kLanes<T>; column += kLanes<T>) {
-      next.fetch(column), top = max(load_converted<T>(row + column), top);
+      next.fetch(column), top = max(load_vector<T>(row + column), top);
     }
     return top;
   } else {
@@ -157,7 +129,7 @@ void fold_columns(const Stored* start, int64_t stride, int64_t columns, int64_t 
       for (const Stored* stream : streams) {
         Lookahead{reinterpret_cast<uintptr_t>(stream + tile * kLanes<T>), stride * int64_t{sizeof(Stored)}}.fetch(
             kStreams);
-        top = max(load_converted<T>(stream + tile * kLanes<T>), top);
+        top = max(load_vector<T>(stream + tile * kLanes<T>), top);
       }
       maxima[tile] = top;
     }
@@ -170,7 +142,7 @@ template <class T>
 void Matrix<T>::row_maxima(int64_t first, int64_t count, int64_t begin, V* maxima, V* tile) const {
   const int64_t whole = min(count, (rows_ - first) / kLanes<T>), columns = columns_ - begin;
   const int64_t row_stride = row_stride_, column_stride = column_stride_;
-  const int64_t done = with_stored(dtype_, data_, [&](auto* data) -> int64_t {
+  const int64_t done = with_elements(dtype_, data_, [&](auto* data) -> int64_t {
     const auto* start = data + first * row_stride + begin * column_stride;
     if (row_stride == 1) {
       fold_columns<T>(start, column_stride, columns, whole, maxima);
@@ -193,18 +165,18 @@ void Matrix<T>::row_maxima(int64_t first, int64_t count, int64_t begin, V* maxim
 
 template <class T>
 T Matrix<T>::at(int64_t row, int64_t column) const {
-  return with_stored(dtype_, data_,
-                     [&](auto* data) { return from_stored<T>(data[row * row_stride_ + column * column_stride_]); });
+  return with_elements(dtype_, data_,
+                       [&](auto* data) { return from_stored<T>(data[row * row_stride_ + column * column_stride_]); });
 }
 
 template <class T>
 void Matrix<T>::load_tile(int64_t first, V* tile) const {
-  with_stored(dtype_, data_, [&](auto* data) { load_stored(data, first, tile); });
+  with_elements(dtype_, data_, [&](auto* data) { load_stored(data, first, tile); });
 }
 
 template <class T>
 void Matrix<T>::gather_tile(const int32_t* rows, V* tile) const {
-  with_stored(dtype_, data_, [&](auto* data) {
+  with_elements(dtype_, data_, [&](auto* data) {
     decltype(data) starts[kLanes<T>];
     for (int lane = 0; lane < kLanes<T>; ++lane) starts[lane] = data + rows[lane] * row_stride_;
     gather_stored(data, starts, tile);
@@ -218,10 +190,10 @@ SSD_SHARED void Matrix<T>::load_stored(const Stored* data, int64_t first, V* til
   const int64_t columns = columns_, last_lane = min<int64_t>(kLanes<T>, rows_ - first) - 1;
   const bool is_whole = last_lane == kLanes<T> - 1,
              is_dense = is_whole && column_stride_ == 1 && row_stride_ == columns;
-  const auto flat = [&](int vector) { return load_converted<T>(start + vector * kLanes<T>); };
+  const auto flat = [&](int vector) { return load_vector<T>(start + vector * kLanes<T>); };
   if (is_whole && row_stride_ == 1) {
     for (int64_t column = 0, stride = column_stride_; column < columns; ++column) {
-      tile[column] = load_converted<T>(start + column * stride);
+      tile[column] = load_vector<T>(start + column * stride);
     }
   } else if (is_whole && columns == 1) {
     V column = {};
@@ -271,7 +243,7 @@ __attribute__((noinline)) void Matrix<T>::gather_stored(const Stored* data, cons
 
 template <class T>
 void Matrix<T>::scatter_tile(const int32_t* rows, int count, const V* tile) const {
-  with_stored(dtype_, data_, [&](auto* data) {
+  with_elements(dtype_, data_, [&](auto* data) {
     using Stored = std::decay_t<decltype(*data)>;
     for (int lane = 0; lane < count; ++lane) {
       Stored* row = data + rows[lane] * row_stride_;
@@ -285,7 +257,7 @@ void Matrix<T>::scatter_tile(const int32_t* rows, int count, const V* tile) cons
 template <class T>
 void Matrix<T>::fill(T value, bool outgrows_cache, int threads) const {
   if (!data_) return;
-  with_stored(dtype_, data_, [&](auto* data) {
+  with_elements(dtype_, data_, [&](auto* data) {
     const auto stored = to_stored<std::decay_t<decltype(*data)>>(value);
     const int64_t count = rows_ * columns_;
     for_ranges(count, threads_for(count * 0.1, threads), [&](int64_t begin, int64_t end) {

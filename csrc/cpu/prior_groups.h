@@ -9,6 +9,56 @@
 
 namespace ssd::SSD_ISA {
 
+// A box's best prior, if iou > 0.
+template <class T>
+struct Claim {
+  T iou;
+  int32_t prior;
+
+  void improve(const Claim& other) {
+    if (other.iou > iou || (other.iou == iou && other.prior < prior)) *this = other;
+  }
+};
+
+// In each lane, the highest IoU so far and the number of the first rival to reach it.
+template <class T>
+struct Leaders {
+  Vec<T> iou;
+  IntVec<T> number;
+
+  SSD_SHARED void challenge(Vec<T> rival_iou, int32_t rival) {
+    number = rival_iou > iou ? splat<Int<T>>(rival) : number;
+    iou = max(rival_iou, iou);
+  }
+
+  // For rivals that are groups of priors.
+  SSD_SHARED Claim<T> best() const {
+    const T top = reduce_max(iou);
+    const IntVec<T> priors = number * kLanes<T> + lane_numbers<Int<T>>();
+    return {top, static_cast<int32_t>(reduce_min(iou == top ? priors : splat(std::numeric_limits<Int<T>>::max())))};
+  }
+};
+
+// The groups whose bounds are above 0 and at least `floor`.
+template <class T>
+SSD_SHARED Lanes reaching(Vec<T> bounds, T floor) {
+  return lanes_of(bounds >= max(floor, std::numeric_limits<T>::min()));
+}
+
+// The best of overlap(group) in these blocks, if it reaches `floor`.
+template <class T, class Bound, class Overlap>
+SSD_SHARED Claim<T> search_blocks(int64_t begin, int64_t end, T floor, const Bound& bound, const Overlap& overlap) {
+  Leaders<T> best = {};
+  for (int64_t block = begin; block < end; ++block) {
+    const Lanes groups = reaching(bound(block), floor);
+    if (!groups) continue;
+    const int64_t first = block * kLanes<T>;
+    for_each_lane(groups, [&](int lane) { best.challenge(overlap(first + lane), first + lane); });
+    floor = max(floor, reduce_max(best.iou));
+  }
+  return best.best();
+}
+
 template <class T>
 class PriorGroups {
  public:
@@ -38,6 +88,14 @@ class PriorGroups {
     const V shared = min(max(width, V{}) * max(height, V{}), b.largest);
     const V bound = shared / (box.area - shared + max(b.smallest, shared));
     return shared > 0 ? bound * T(1.00001) + std::numeric_limits<T>::min() : V{};  // the slack covers rounding
+  }
+
+  // Calls visit(group) wherever the box may overlap a prior with an IoU of at least `floor`, from `first_prior` on.
+  template <class Visit>
+  SSD_SHARED void for_each_reaching(const MeasuredBox<V>& box, T floor, int64_t first_prior, Visit&& visit) const {
+    for (int64_t block = first_prior / (kLanes<T> * kLanes<T>); block < block_count; ++block) {
+      for_each_lane(reaching(iou_bound(block, box), floor), [&](int lane) { visit(block * kLanes<T> + lane); });
+    }
   }
 
  private:

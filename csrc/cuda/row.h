@@ -240,6 +240,10 @@ struct RowScan {
 
   SSD_DEVICE unsigned image_in_launch() const { return blockIdx.x / blocks_per_image; }
 
+  SSD_DEVICE int warp_in_image() const {
+    return (blockIdx.x - image_in_launch() * blocks_per_image) * warp_count() + warp_index();
+  }
+
   // The prior whose summary this thread gets, or -1.
   SSD_DEVICE int own_prior() const {
     const int round = rows.lane_in_row(), prior = first_in(round) + rows.row_in_warp();
@@ -267,10 +271,7 @@ struct RowScan {
     Piece of[kMostThreads / kWarp][kWarp * kPerLane<Real> * sizeof(Real) / sizeof(Piece) + 1];
   };
 
-  SSD_DEVICE int first_in(int round) const {
-    const int warp = blockIdx.x % blocks_per_image * warp_count() + warp_index();
-    return (warp * rounds + round) * rows.per_warp();
-  }
+  SSD_DEVICE int first_in(int round) const { return (warp_in_image() * rounds + round) * rows.per_warp(); }
 
   // Copies the warp's rows to shared memory in aligned pieces of 16 bytes, and gives where they now start. They stay
   // where they are if a piece would reach outside the image's rows.

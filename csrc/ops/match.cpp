@@ -2,11 +2,11 @@
 // IoU bound can matter to it.
 #include "ops/match.h"
 
-#include <algorithm>
 #include <vector>
 
+#include "cpu/conventions.h"
 #include "cpu/ops.h"
-#include "cpu/prior_groups.h"
+#include "cpu/pairing.h"
 
 namespace ssd::SSD_ISA {
 namespace {
@@ -19,28 +19,25 @@ class ImageMatcher {
         priors_(priors),
         threads_(threads),
         threshold_(args.threshold),
-        ignore_threshold_(args.ignore_threshold) {
+        ignore_threshold_(args.ignore_threshold),
+        least_forcing_iou_(least_forcing_iou<T>(args)),
+        pairing_(priors, least_forcing_iou_) {
     leaders_.zeros(priors.group_count);
     touched_.zeros(priors.block_count);
-    if (args.force == Force::ties) tied_.zeros(priors.group_count);
+    if (args.force == Force::ties || args.ignore_regions.boxes.size[1]) marks_.zeros(priors.group_count);
   }
 
   void operator()(int64_t image) {
     out_ = &args_.out.at<int64_t>(0, image, 0);
     static_assert(kBackground == -1);
     std::memset(out_, 0xff, priors_.prior_count * sizeof(int64_t));
+    // Each step overrides those before it.
+    if (args_.ignore_regions.boxes.size[1]) ignore_inside(Matrix<T>::ground_truth(args_.ignore_regions, image));
     read_boxes(Matrix<T>::ground_truth(args_.targets, image));
     if (boxes_.empty()) return;
-
     meet_priors();
     apply_thresholds();
-    if (args_.force == Force::bipartite) pair_off();
-    if (args_.force == Force::ties) give_tied_priors_their_best();
-    if (args_.force == Force::bipartite || args_.force == Force::argmax) {
-      for (const Claimant& claimant : boxes_) {
-        if (claimant.iou > 0) out_[claimant.prior] = claimant.index;
-      }
-    }
+    if (args_.force != Force::none) force_matches();
   }
 
  private:
@@ -50,53 +47,12 @@ class ImageMatcher {
   // Blocks of priors that stay in the cache while every box visits them.
   static constexpr int64_t kStretch = 16384 / (kWidth * kWidth);
 
-  // A box's best prior, if iou > 0.
-  struct Claim {
-    T iou;
-    int32_t prior;
-
-    void improve(const Claim& other) {
-      if (other.iou > iou || (other.iou == iou && other.prior < prior)) *this = other;
-    }
-  };
-
-  // A usable box.
-  struct Claimant : Claim {
-    MeasuredBox<T> box;
-    int32_t index;
-  };
-
-  // For each prior of a group, the best box so far, as a position in boxes_. All zero between uses.
-  struct Leaders {
-    V iou;
-    IntVec<T> box;
-
-    SSD_SHARED void challenge(V rival_iou, int32_t rival) {
-      box = rival_iou > iou ? splat<Int<T>>(rival) : box;
-      iou = max(rival_iou, iou);
-    }
-  };
-
-  int32_t position_of(const Claimant& claimant) const { return &claimant - boxes_.data(); }
-
-  static SSD_SHARED Lanes reaching(V bounds, T floor) {
-    return lanes_of(bounds >= max(floor, std::numeric_limits<T>::min()));
-  }
-
   void read_boxes(const Matrix<T>& rows) {
     boxes_.clear();
     for (int32_t index = 0; index < rows.rows(); ++index) {
       const Box<T> box = rows.box(index);
       if (is_usable(box)) boxes_.push_back({{0, 0}, measure(box), index});
     }
-  }
-
-  // `best` holds a group where Leaders has a box.
-  static SSD_SHARED Claim best_of(const Leaders& best) {
-    const T top = reduce_max(best.iou);
-    const IntVec<T> priors = best.box * kWidth + lane_numbers<Int<T>>();
-    return {top,
-            static_cast<int32_t>(reduce_min(best.iou == top ? priors : splat(std::numeric_limits<Int<T>>::max())))};
   }
 
   // Finds each prior's leader, where that may reach a threshold, and each box's claim.
@@ -115,10 +71,10 @@ class ImageMatcher {
     for (int64_t i = 0; i < shares * count; ++i) boxes_[i % count].improve(claims_[i]);
   }
 
-  SSD_SHARED void meet_stretch(int32_t position, int64_t begin, int64_t end, Claim& claim) {
+  SSD_SHARED void meet_stretch(int32_t position, int64_t begin, int64_t end, Claim<T>& claim) {
     const MeasuredBox<V> box = splat_box(boxes_[position].box);
     V bounds[kStretch];
-    Leaders best = {};
+    Leaders<T> best = {};
     for (int64_t block = begin; block < end; ++block) {
       const Lanes groups = reaching(bounds[block - begin] = priors_.iou_bound(block, box), ignore_threshold_);
       touched_[block] |= groups;
@@ -129,25 +85,13 @@ class ImageMatcher {
       });
     }
     if (args_.force == Force::none) return;
-    claim.improve(best_of(best));
+    claim.improve(best.best());
     if (claim.iou >= ignore_threshold_) return;
     const auto unvisited = [&](int64_t block) {
       return bounds[block - begin] < ignore_threshold_ ? bounds[block - begin] : V{};
     };
-    claim.improve(search(begin, end, claim.iou, unvisited, [&](int64_t group) { return iou(priors_[group], box); }));
-  }
-
-  // The best of overlap(group) in these blocks, if it reaches `floor`.
-  template <class Bound, class Overlap>
-  static SSD_SHARED Claim search(int64_t begin, int64_t end, T floor, const Bound& bound, const Overlap& overlap) {
-    Leaders best = {};
-    for (int64_t block = begin; block < end; ++block) {
-      const Lanes groups = reaching(bound(block), floor);
-      if (!groups) continue;
-      for_each_lane(groups, [&](int lane) { best.challenge(overlap(block * kWidth + lane), block * kWidth + lane); });
-      floor = max(floor, reduce_max(best.iou));
-    }
-    return best_of(best);
+    claim.improve(
+        search_blocks(begin, end, claim.iou, unvisited, [&](int64_t group) { return iou(priors_[group], box); }));
   }
 
   void apply_thresholds() {
@@ -157,104 +101,113 @@ class ImageMatcher {
       const Lanes touched = std::exchange(touched_[block], 0);
       for_each_lane(is_everyone ? first_lanes<T>(priors_.group_count - block * kWidth) : touched, [&](int lane) {
         const int64_t group = block * kWidth + lane;
-        const Leaders leaders = std::exchange(leaders_[group], Leaders{});
+        const Leaders<T> leaders = std::exchange(leaders_[group], Leaders<T>{});
         const Lanes usable = lanes_of(priors_[group].x2 > priors_[group].x1);
         for_each_lane(lanes_of(leaders.iou >= ignore_threshold_) & usable, [&](int prior) {
-          out_[group * kWidth + prior] = leaders.iou[prior] >= threshold_ ? boxes_[leaders.box[prior]].index : kIgnored;
+          out_[group * kWidth + prior] =
+              leaders.iou[prior] >= threshold_ ? boxes_[leaders.number[prior]].index : kIgnored;
         });
       });
     }
   }
 
-  // Moves the box's claim to its best prior among those whose leader it beats.
-  void claim_again(Claimant& claimant) {
-    const MeasuredBox<V> box = splat_box(claimant.box);
-    const Int<T> position = position_of(claimant);
-    const auto bound = [&](int64_t block) { return priors_.iou_bound(block, box); };
-    static_cast<Claim&>(claimant) = search(0, priors_.block_count, 0, bound, [&](int64_t group) {
-      const Leaders& holders = leaders_[group];
-      const V overlap = iou(priors_[group], box), if_tied = holders.box > position ? overlap : V{};
-      return overlap > holders.iou ? overlap : overlap == holders.iou ? if_tied : V{};
+  void force_matches() {
+    for (Claimant<T>& claimant : boxes_) {
+      if (claimant.iou < least_forcing_iou_) claimant.iou = 0;
+    }
+    if (args_.force == Force::bipartite) return pairing_.pair_off(boxes_, out_);
+    for (const Claimant<T>& claimant : boxes_) {
+      if (claimant.iou == 0) continue;
+      if (args_.force == Force::argmax) {
+        out_[claimant.prior] = claimant.index;
+      } else if (args_.force == Force::argmax_all) {
+        for_each_tie(claimant, [&](int64_t group, Lanes tied) {
+          for_each_lane(tied, [&](int lane) { out_[group * kWidth + lane] = claimant.index; });
+        });
+      } else if (claimant.iou < threshold_) {  // otherwise its priors have their best box already
+        for_each_tie(claimant, [&](int64_t group, Lanes tied) { mark(group, tied); });
+      }
+    }
+    take_marks([&](int64_t group, Lanes tied) {
+      Leaders<T> best = {};
+      for (const Claimant<T>& claimant : boxes_)
+        best.challenge(iou(priors_[group], splat_box(claimant.box)), claimant.index);
+      for_each_lane(tied, [&](int lane) { out_[group * kWidth + lane] = best.number[lane]; });
     });
   }
 
-  // Deferred acceptance: a box takes its best prior among those whose holder it beats, and the holder tries again.
-  // Since both sides rank by the same IoU, this ends in the greedy pairing, without rescanning every loser after every
-  // pair.
-  void pair_off() {
-    order_.clear();
-    for (Claimant& claimant : boxes_) order_.push_back(&claimant);
-    std::sort(order_.begin(), order_.end(),
-              [](const Claimant* a, const Claimant* b) { return a->iou != b->iou ? a->iou > b->iou : a < b; });
-    for (Claimant* suitor : order_) {
-      while (suitor->iou > 0) {
-        Leaders& holders = leaders_[suitor->prior / kWidth];
-        const int lane = suitor->prior % kWidth;
-        const T held = holders.iou[lane];
-        Claimant* holder = &boxes_[holders.box[lane]];
-        if (suitor->iou > held || (suitor->iou == held && suitor < holder)) {
-          holders.iou[lane] = suitor->iou, holders.box[lane] = position_of(*suitor);
-          if (held == 0) break;
-          suitor = holder;
-        }
-        claim_again(*suitor);
-      }
-    }
-    for (const Claimant& claimant : boxes_) leaders_[claimant.prior / kWidth] = Leaders{};
-  }
-
-  void mark_ties(const Claimant& claimant) {
-    if (claimant.iou == 0 || claimant.iou >= threshold_) return;  // such priors have their best box already
+  // Calls visit(group, lanes) for the priors that tie for the box's best IoU.
+  template <class Visit>
+  void for_each_tie(const Claimant<T>& claimant, Visit visit) const {
     const MeasuredBox<V> box = splat_box(claimant.box);
-    for (int64_t block = 0; block < priors_.block_count; ++block) {
-      for_each_lane(reaching(priors_.iou_bound(block, box), claimant.iou), [&](int lane) {
-        const int64_t group = block * kWidth + lane;
-        const Lanes tied = lanes_of(iou(priors_[group], box) == claimant.iou);
-        if (tied && !tied_[group]) tied_groups_.push_back(group);
-        tied_[group] |= tied;
-      });
-    }
+    priors_.for_each_reaching(box, claimant.iou, claimant.prior,
+                              [&](int64_t group) { visit(group, lanes_of(iou(priors_[group], box) == claimant.iou)); });
   }
 
-  void give_tied_priors_their_best() {
-    for (const Claimant& claimant : boxes_) mark_ties(claimant);
-    for (const int64_t group : tied_groups_) {
-      Leaders best = {};
-      for (const Claimant& claimant : boxes_)
-        best.challenge(iou(priors_[group], splat_box(claimant.box)), claimant.index);
-      for_each_lane(std::exchange(tied_[group], 0), [&](int lane) { out_[group * kWidth + lane] = best.box[lane]; });
+  void ignore_inside(const Matrix<T>& regions) {
+    for (int64_t index = 0; index < regions.rows(); ++index) {
+      if (!is_usable(regions.box(index))) continue;
+      const MeasuredBox<V> region = splat_box(measure(regions.box(index)));
+      priors_.for_each_reaching(
+          region, 0, 0, [&](int64_t group) { mark(group, lanes_of(is_mostly_inside(priors_[group], region))); });
     }
-    tied_groups_.clear();
+    take_marks([&](int64_t group, Lanes inside) {
+      for_each_lane(inside, [&](int lane) { out_[group * kWidth + lane] = kIgnored; });
+    });
+  }
+
+  // Priors are marked first, so that each is dealt with once, however many boxes mark it.
+  void mark(int64_t group, Lanes lanes) {
+    if (lanes && !marks_[group]) marked_groups_.push_back(group);
+    marks_[group] |= lanes;
+  }
+
+  template <class Visit>
+  void take_marks(Visit visit) {
+    for (const int64_t group : marked_groups_) visit(group, std::exchange(marks_[group], 0));
+    marked_groups_.clear();
   }
 
   const MatchArgs& args_;
   const PriorGroups<T>& priors_;
   const int threads_;
-  const T threshold_, ignore_threshold_;
+  const T threshold_, ignore_threshold_, least_forcing_iou_;
+  Pairing<T> pairing_;
   int64_t* out_ = nullptr;
-  std::vector<Claimant> boxes_;
-  std::vector<Claimant*> order_;
-  std::vector<int64_t> tied_groups_;
-  Buffer<Leaders> leaders_;
-  Buffer<Lanes> touched_, tied_;
-  Buffer<Claim> claims_;
+  std::vector<Claimant<T>> boxes_;
+  std::vector<int64_t> marked_groups_;
+  Buffer<Leaders<T>> leaders_;  // each prior's best box, as a position in boxes_; all zero between images
+  Buffer<Lanes> touched_, marks_;
+  Buffer<Claim<T>> claims_;
 };
 
 template <class T>
 void match_in(const MatchArgs& args, int threads) {
   const int64_t images = args.out.size[1], prior_count = args.out.size[2];
   if (images == 0 || prior_count == 0) return;
+  Conventions<T>::check(args.priors, args.targets.boxes);
   prefer_huge_pages(args.out.data, images * prior_count * sizeof(int64_t));
-  const PriorGroups<T> priors(Matrix<T>(args.priors, 0), threads);
+  const bool shares_priors = args.priors.stride[0] == 0;
   const double box_count = args.targets.boxes.size[0] * args.targets.boxes.size[1];
-  const ThreadSplit split(images, threads_for(prior_count * (images * 0.2 + box_count * 0.05), threads));
-  for_items(images, split.across, [&] { return ImageMatcher<T>(args, priors, split.within); });
+  const double work = prior_count * (images * (shares_priors ? 0.2 : 0.8) + box_count * 0.05);
+  const ThreadSplit split(images, threads_for(work, threads));
+  if (shares_priors) {
+    const PriorGroups<T> priors(Matrix<T>(args.priors, 0), threads);
+    return for_items(images, split.across, [&] { return ImageMatcher<T>(args, priors, split.within); });
+  }
+  for_items(images, split.across, [&] {
+    return [&](int64_t image) {
+      const PriorGroups<T> priors(Matrix<T>(args.priors, image), split.within);
+      ImageMatcher<T>(args, priors, split.within)(image);
+    };
+  });
 }
 
 }  // namespace
 
 void match(const MatchArgs& args, Context& context) {
-  (any_float64(args.priors, args.targets.boxes) ? match_in<double> : match_in<float>)(args, context.threads);
+  (any_float64(args.priors, args.targets.boxes, args.ignore_regions.boxes) ? match_in<double>
+                                                                           : match_in<float>)(args, context.threads);
 }
 
 }  // namespace ssd::SSD_ISA

@@ -1,29 +1,35 @@
-// A block owns an image, whose losses stay in its cache from one pass of the selection to the next.
+// A block owns an image.
 #include "cuda/mining.h"
 #include "cuda/ops.h"
-#include "cuda/storage.h"
 
 namespace ssd::cuda {
 namespace {
 
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>, 1) mine_image(const __grid_constant__ MineArgs args) {
-  const int64_t image = blockIdx.x, priors = args.loss.size[2];
+__global__ void __launch_bounds__(kMostMiners, 1) mine_image(const __grid_constant__ MineArgs args) {
+  constexpr Rank<Real> kPositive = 1;
+  const int64_t image = blockIdx.x;
+  const int priors = args.loss.size[2];
   const int64_t* matches = args.matches.as<int64_t>() + image * priors;
   bool* out = args.out.as<bool>() + image * priors;
-  block_mine<Real>(
-      priors, args.quota,
-      [&](int prior) {
-        return MinedPrior<Real>{load<Real>(args.loss, 0, image, prior), matches[prior] >= 0,
-                                matches[prior] == kBackground};
-      },
-      [&](int prior, MinedPrior<Real>, bool chosen) { out[prior] = chosen; });
+  const auto read = [&](int prior) -> Rank<Real> {
+    const int64_t match = matches[prior];
+    const Rank<Real> rank = rank_of(load<Real>(args.loss, 0, image, prior));
+    return match == kBackground ? rank : match >= 0 ? kPositive : 0;
+  };
+  const Miner<Real, decltype(read)> miner(priors, read);
+  unsigned positives = 0;
+  miner.for_each([&](int prior, Rank<Real> rank) {
+    positives += rank == kPositive;
+    if (prior < priors) out[prior] = false;
+  });
+  miner.mine(args.quota.negatives(block_sum(positives), priors), [&](int prior, Rank<Real>) { out[prior] = true; });
 }
 
 template <class Real>
 void run(const MineArgs& args, Context& context) {
   const int64_t images = args.loss.size[1], priors = args.loss.size[2];
-  Gpu(context).launch(mine_image<Real>, priors > 0 ? images : 0, doubled_to(priors, kWarp, kWideBlock<Real>), args);
+  Gpu(context).launch(mine_image<Real>, priors > 0 ? images : 0, miners_for(priors), args);
 }
 
 }  // namespace

@@ -4,7 +4,9 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
+#include "cpu/conventions.h"
 #include "cpu/miner.h"
 #include "cpu/ops.h"
 #include "cpu/parallel.h"
@@ -13,30 +15,41 @@
 namespace ssd::SSD_ISA {
 namespace {
 
+template <class T>
+struct WeightedCriterion : Criterion<T> {
+  std::vector<T> class_weights;  // empty if all are 1
+  T total_weight;
+
+  explicit WeightedCriterion(const LossTerms& terms) : Criterion<T>(terms), total_weight(terms.logits.size[2]) {
+    if (!terms.class_weights.data) return;
+    const Matrix<T> given = Matrix<T>::column(terms.class_weights, 0);
+    double total = 0;
+    for (int64_t column = 0; column < given.rows(); ++column) total += class_weights.emplace_back(given.at(column, 0));
+    total_weight = total;
+  }
+
+  T weight(int64_t column) const { return class_weights.empty() ? 1 : class_weights[column]; }
+};
+
 // One image's inputs.
 template <class T>
 struct LossImage {
   Matrix<T> logits, offsets, priors, boxes;
   const int64_t* matches;
   int32_t* columns;
-  Variances<T> variances;
 
   LossImage(const LossTerms& terms, int64_t image)
       : logits(terms.logits, image),
         offsets(terms.offsets, image),
-        priors(terms.priors, 0),
+        priors(terms.priors, image),
         boxes(Matrix<T>::ground_truth(terms.targets, image)),
         matches(&terms.matches.at<int64_t>(0, image, 0)),
-        columns(&terms.columns.at<int32_t>(0, image, 0)),
-        variances{static_cast<T>(terms.variances.centre), static_cast<T>(terms.variances.size)} {}
+        columns(&terms.columns.at<int32_t>(0, image, 0)) {}
 
   bool has_box(int64_t prior) const { return matches[prior] >= 0 && matches[prior] < boxes.rows(); }
 
-  // A positive's predicted offsets less its target's.
-  Offsets<T> error(int64_t prior) const {
-    const Offsets<T> predicted = as_offsets(offsets.box(prior));
-    const Offsets<T> target = encode(boxes.box(matches[prior]), priors.box(prior), variances);
-    return {predicted.x - target.x, predicted.y - target.y, predicted.w - target.w, predicted.h - target.h};
+  Offsets<T> error(int64_t prior, const Criterion<T>& criterion) const {
+    return criterion.error(as_offsets(offsets.box(prior)), boxes.box(matches[prior]), priors.box(prior));
   }
 };
 
@@ -48,7 +61,8 @@ struct LossSums {
 template <class T>
 class LossForward {
  public:
-  LossForward(const LossArgs& args, int threads, LossSums* sums) : args_(args), threads_(threads), sums_(sums) {}
+  LossForward(const LossArgs& args, int threads, LossSums* sums)
+      : args_(args), criterion_(args.terms), threads_(threads), sums_(sums) {}
 
   void operator()(int64_t index) {
     const LossImage<T> image(args_.terms, index);
@@ -60,11 +74,11 @@ class LossForward {
       if (!cross_entropy(image, begin, end, losses)) has_nan = true;
     });
     if (has_nan) sums.classification = std::numeric_limits<double>::quiet_NaN();
-    for (int64_t i = 0; i < sums.positives; ++i) sums.classification += losses[positives_[i]];
-    miner_.mine(Matrix<T>(losses, count), image.matches, args_.quota, [&](int64_t prior) {
-      image.columns[prior] = 0;
-      sums.classification += losses[prior];
-    });
+    int32_t* end = chosen_ + sums.positives;
+    miner_.mine(Matrix<T>(losses, count), image.matches, args_.quota,
+                [&](int64_t prior) { image.columns[*end++ = prior] = 0; });
+    if (!is_plain(args_.terms)) weigh(image, end, losses);
+    for (const int32_t* prior = chosen_; prior < end; ++prior) sums.classification += losses[*prior];
     sums_[index] = sums;
   }
 
@@ -75,14 +89,13 @@ class LossForward {
   LossSums read_positives(const LossImage<T>& image, int64_t index) {
     const int64_t count = image.logits.rows();
     std::fill_n(image.columns, count, kUnchosen);
-    int32_t* end = positives_.reserve(count);
+    int32_t* positives = chosen_.reserve(count);
     LossSums sums = {0, 0, 0};
     for (int64_t first = 0; first < count; first += kLanes<T>) {
       for_each_lane(kinds_of<T>(image.matches, first, count).positive, [&](int lane) {
-        const int64_t prior = end[sums.positives++] = first + lane;
+        const int64_t prior = positives[sums.positives++] = first + lane;
         image.columns[prior] = checked_label(image, index, prior);
-        const Offsets<T> error = image.error(prior);
-        sums.localization += smooth_l1(error.x) + smooth_l1(error.y) + smooth_l1(error.w) + smooth_l1(error.h);
+        sums.localization += criterion_.smooth_l1(image.error(prior, criterion_));
       });
     }
     return sums;
@@ -132,23 +145,46 @@ class LossForward {
     return !nan;
   }
 
+  // Applies the class weights and the smoothing to the losses of the chosen priors.
+  void weigh(const LossImage<T>& image, int32_t* end, T* losses) const {
+    const int64_t columns = image.logits.columns();
+    Buffer<V> tile(columns + kLeastTileColumns);
+    std::fill_n(end, kLanes<T>, 0);
+    for (const int32_t* rows = chosen_; rows < end; rows += kLanes<T>) {
+      V over_columns = {};
+      if (criterion_.spread > 0) {
+        image.logits.gather_tile(rows, tile);
+        const V top = largest<V>(tile, 0, columns);
+        for (int64_t column = 0; column < columns; ++column)
+          over_columns += (top - tile[column]) * criterion_.weight(column);
+        over_columns += log(exponentiate<V>(tile, columns, top, Lookahead::nowhere(tile))) * criterion_.total_weight;
+      }
+      for (int lane = 0; lane < min<int64_t>(kLanes<T>, end - rows); ++lane) {
+        T& loss = losses[rows[lane]];
+        loss = criterion_.kept * criterion_.weight(image.columns[rows[lane]]) * loss +
+               criterion_.spread * over_columns[lane];
+      }
+    }
+  }
+
   const LossArgs& args_;
+  const WeightedCriterion<T> criterion_;
   const int threads_;
   LossSums* const sums_;
   Buffer<T> losses_;
-  Buffer<int32_t> positives_;
+  Buffer<int32_t> chosen_;  // the positives, then the mined negatives
   Miner<T> miner_;
 };
 
 template <class T>
 class LossBackward {
  public:
-  LossBackward(const LossBackwardArgs& args, int threads) : args_(args), threads_(threads) {}
+  LossBackward(const LossBackwardArgs& args, int threads) : args_(args), criterion_(args.terms), threads_(threads) {}
 
   void operator()(int64_t index) {
     const LossImage<T> image(args_.terms, index);
     const Matrix<T> logits_gradient(args_.logits_gradient, index), offsets_gradient(args_.offsets_gradient, index);
-    const T* scales = args_.terms.scales.as<T>();
+    const T* scales = &args_.terms.scales.at<T>(0, index, 0);
     const View& whole = args_.logits_gradient;
     const bool outgrows_cache = whole.size[0] * whole.stride[0] * element_size(whole.dtype) > (16 << 20);
     logits_gradient.fill(scales[0] * 0, outgrows_cache, threads_);  // 0, or NaN
@@ -164,26 +200,25 @@ class LossBackward {
     for (; prior < count; ++prior) *end = prior, end += image.columns[prior] >= 0;
     std::fill_n(end, kLanes<T>, 0);
 
-    const T class_weight = scales[0] * *args_.upstream_classification.as<T>();
-    const T box_weight = scales[1] * *args_.upstream_localization.as<T>();
+    const T class_factor = scales[0] * args_.upstream_classification.at<T>(0, 0, index);
+    const T box_factor = scales[1] * args_.upstream_localization.at<T>(0, 0, index);
     Vec<T>* tile = tile_.reserve(columns + kLeastTileColumns);
     for (const int32_t* rows = chosen; rows < end; rows += kLanes<T>) {
       const int lanes = min<int64_t>(kLanes<T>, end - rows);
       image.logits.gather_tile(rows, tile);
       for (int lane = 0; lane < lanes; ++lane) logits_gradient.prefetch(rows[lane]);
       softmax(tile, columns);
-      for (int lane = 0; lane < lanes; ++lane) tile[min<int64_t>(image.columns[rows[lane]], columns - 1)][lane] -= 1;
-      for (int64_t column = 0; column < columns; ++column) tile[column] *= class_weight;
+      subtract_targets(image, rows, lanes, class_factor, tile);
       logits_gradient.scatter_tile(rows, lanes, tile);
 
       int32_t positives[kLanes<T>];
       int found = 0;
       for (int lane = 0; lane < lanes; ++lane) {
         if (!image.has_box(rows[lane])) continue;
-        const Offsets<T> error = image.error(rows[lane]);
+        const Offsets<T> error = image.error(rows[lane], criterion_);
         int column = 0;
         for (const T part : {error.x, error.y, error.w, error.h})
-          tile[column++][found] = smooth_l1_slope(part) * box_weight;
+          tile[column++][found] = criterion_.smooth_l1_slope(part) * box_factor;
         positives[found++] = rows[lane];
       }
       offsets_gradient.scatter_tile(positives, found, tile);
@@ -191,7 +226,24 @@ class LossBackward {
   }
 
  private:
+  // Turns a tile of probabilities into the classification loss's slopes, times `factor`.
+  void subtract_targets(const LossImage<T>& image, const int32_t* rows, int lanes, T factor, Vec<T>* tile) const {
+    const int64_t columns = image.logits.columns();
+    const auto label = [&](int lane) { return min<int64_t>(image.columns[rows[lane]], columns - 1); };
+    Vec<T> own = splat<T>(1);
+    if (!is_plain(args_.terms)) {
+      for (int lane = 0; lane < lanes; ++lane) own[lane] = criterion_.kept * criterion_.weight(label(lane));
+      const Vec<T> total = own + criterion_.spread * criterion_.total_weight;
+      for (int64_t column = 0; column < columns; ++column) {
+        tile[column] = tile[column] * total - criterion_.spread * criterion_.weight(column);
+      }
+    }
+    for (int lane = 0; lane < lanes; ++lane) tile[label(lane)][lane] -= own[lane];
+    for (int64_t column = 0; column < columns; ++column) tile[column] *= factor;
+  }
+
   const LossBackwardArgs& args_;
+  const WeightedCriterion<T> criterion_;
   const int threads_;
   Buffer<int32_t> chosen_;
   Buffer<Vec<T>> tile_;
@@ -203,23 +255,31 @@ ThreadSplit split_loss_threads(const View& logits, int threads) {
 
 template <class T>
 void loss_in(const LossArgs& args, int threads) {
-  const int64_t images = args.terms.logits.size[1] ? args.terms.logits.size[0] : 0;
-  const ThreadSplit split = split_loss_threads(args.terms.logits, threads);
-  Buffer<LossSums> sums(images);
-  for_items(images, split.across, [&] { return LossForward<T>(args, split.within, sums); });
+  const View& logits = args.terms.logits;
+  const int64_t images = logits.size[0];
+  if (!args.finds_matches) Conventions<T>::check(args.terms.priors, args.terms.targets.boxes);
+  const ThreadSplit split = split_loss_threads(logits, threads);
+  Buffer<LossSums> sums;
+  sums.zeros(images);
+  for_items(logits.size[1] ? images : 0, split.across, [&] { return LossForward<T>(args, split.within, sums); });
 
-  LossSums total = {0, 0, 0};
-  for (int64_t image = 0; image < images; ++image) {
-    total.classification += sums[image].classification, total.localization += sums[image].localization;
-    total.positives += sums[image].positives;
-  }
-  const double divisor = max<int64_t>(total.positives, 1);
-  const auto finish = [&](double sum, const View& loss, int term) {
-    *loss.as<T>() = sum / divisor;
-    args.terms.scales.as<T>()[term] = sum == sum ? 1 / divisor : sum;
+  int64_t positives = 0;
+  for (int64_t image = 0; image < images; ++image) positives += sums[image].positives;
+  const auto scale = [&](int64_t image) {
+    return image_scale<double>(args.reduction, sums[image].positives, positives, images);
   };
-  finish(total.classification, args.classification, 0);
-  finish(total.localization, args.localization, 1);
+  const auto finish = [&](double LossSums::* sum, const View& loss, int term) {
+    const bool is_reduced = args.reduction != Reduction::none;
+    double total = 0;
+    for (int64_t image = 0; image < images; ++image) total += scaled(sums[image].*sum, scale(image));
+    if (is_reduced) *loss.as<T>() = total;
+    for (int64_t image = 0; image < images; ++image) {
+      const double result = is_reduced ? total : loss.as<T>()[image] = sums[image].*sum;
+      args.terms.scales.at<T>(0, image, term) = result == result ? scale(image) : result;
+    }
+  };
+  finish(&LossSums::classification, args.classification, 0);
+  finish(&LossSums::localization, args.localization, 1);
 }
 
 template <class T>
@@ -241,6 +301,7 @@ void loss_backward_in(const LossBackwardArgs& args, int threads) {
 }  // namespace
 
 void multibox_loss(const LossArgs& args, Context& context) {
+  if (args.finds_matches) match(default_matching(args.terms), context);
   (any_float64(args.terms.scales) ? loss_in<double> : loss_in<float>)(args, context.threads);
 }
 

@@ -13,13 +13,9 @@ constexpr int kGradientThreads = 128;
 constexpr int kGradientTile = 16384;
 
 template <class Real>
-struct alignas(2 * sizeof(Real)) PriorLoss {
+struct alignas(16) Totals {
   Real classification, localization;
-};
-
-struct Totals {
-  double classification, localization;
-  int64_t positives;
+  unsigned positives;
 
   SSD_DEVICE Totals operator+(const Totals& other) const {
     return {classification + other.classification, localization + other.localization, positives + other.positives};
@@ -29,111 +25,192 @@ struct Totals {
 template <class Real>
 struct Forward {
   LossArgs args;
-  Variances<Real> variances;
+  Criterion<Real> criterion;
   RowScan<Real> scan;
-  int64_t images;           // 0 if there are no priors
-  PriorLoss<Real>* losses;  // [B, P]
-  Totals* image_totals;     // [B]
+  int warps_per_image;
+  Rank<Real>* ranks;           // [B, P], 0 for all but background
+  Real* weighted;              // [B, P] each background prior's loss if that is not the one it ranks by, else null
+  Totals<Real>* warp_totals;   // [B, warps_per_image], of the positives
+  Totals<Real>* image_totals;  // [B]
   unsigned* images_done;
 };
 
 template <class Real>
 struct Backward {
   LossBackwardArgs args;
-  Variances<Real> variances;
+  Criterion<Real> criterion;
   Rows<Real> logits;
   int tile_size, tiles;  // priors per block, and blocks per image
 };
 
-// How far a positive prior's offsets are from those that would give its box.
 template <class Real>
-SSD_DEVICE Offsets<Real> offset_error(const LossTerms& terms, const Variances<Real>& variances, int64_t image,
+SSD_DEVICE Offsets<Real> offset_error(const LossTerms& terms, const Criterion<Real>& criterion, int64_t image,
                                       int prior, const Box<Real>& box) {
-  const Offsets<Real> given = load_four<Real, Offsets>(terms.offsets, image, prior);
-  const Offsets<Real> wanted = encode(box, load_four<Real>(terms.priors, 0, prior), variances);
-  return {given.x - wanted.x, given.y - wanted.y, given.w - wanted.w, given.h - wanted.h};
+  return criterion.error(load_four<Real, Offsets>(terms.offsets, image, prior), box,
+                         load_four<Real>(terms.priors, image, prior));
 }
 
-// A few lanes read a prior's logits. One writes its two losses, and its column as if every background prior were mined.
 template <class Real>
+SSD_DEVICE Real class_weight(const LossTerms& terms, int column) {
+  return terms.class_weights.data ? load<Real>(terms.class_weights, 0, 0, column) : 1;
+}
+
+// The sum of `term(logit)` over a row's columns, each times its class weight.
+template <class Real, class Term>
+SSD_DEVICE Real weighted_sum(const LossTerms& terms, const Row<Real>& logits, Term term) {
+  Real sum = 0;
+  logits.for_each([&](int column, Real logit) { sum += class_weight<Real>(terms, column) * term(logit); });
+  return logits.reduce(sum, Sum{});
+}
+
+template <class Real>
+struct RowSummary {
+  Softmax<Real> softmax;
+  Real background;    // the logit
+  Real over_columns;  // the weighted sum of -log(probability), if labels are smoothed
+};
+
+// A few lanes read a prior's logits, and one of them scores it. A warp adds up its positives, and leaves a rank for
+// each background prior.
+template <class Real, bool kPlain>
 __global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Real>)
     score_priors(const __grid_constant__ Forward<Real> job, const __grid_constant__ ImageGroup images) {
   const LossTerms& terms = job.args.terms;
-  if (grid_thread_index() == 0) *job.images_done = 0;
+  const Criterion<Real>& criterion = job.criterion;
   const int prior = job.scan.own_prior(), member = job.scan.image_in_launch();
   const int64_t image = images.first + member, row = image * job.scan.priors + prior;
   const int64_t matched = prior >= 0 ? terms.matches.as<int64_t>()[row] : kIgnored;
-  const auto softmax = job.scan.template own_summary<Softmax<Real>>(
-      image, [](const Row<Real>& logits, int) { return logits.softmax(); });
-  if (prior < 0) return;
+  const auto own = job.scan.template own_summary<RowSummary<Real>>(image, [&](const Row<Real>& logits, int) {
+    RowSummary<Real> found{};
+    found.softmax = logits.softmax(nullptr, &found.background);
+    if (!kPlain && criterion.spread > 0) {
+      const Real log_sum = Math<Real>::log(found.softmax.sum);
+      found.over_columns =
+          weighted_sum(terms, logits, [&](Real logit) { return log_sum - (logit - found.softmax.peak); });
+    }
+    return found;
+  });
 
-  int column = 0;
-  Real localization = 0;
-  bool sound = true;
-  if (matched >= 0) {
-    const Truth truth = images[member];
-    const Box<Real> box = matched < truth.count ? truth.box<Real>(matched) : Box<Real>{};
-    const int64_t label = is_usable(box) ? job.args.labels.template at<int64_t>(0, image, truth.start + matched) : 0;
-    sound = label >= 1 && label < terms.logits.size[2];
-    column = sound ? label : 0;
-    const Offsets<Real> error = offset_error(terms, job.variances, image, prior, box);
-    localization = smooth_l1(error.x) + smooth_l1(error.y) + smooth_l1(error.w) + smooth_l1(error.h);
+  const Real log_sum = Math<Real>::log(own.softmax.sum);
+  const auto entropy = [&](Real logit) { return log_sum - (logit - own.softmax.peak); };
+  const auto weighted = [&](int column, Real plain) {
+    return kPlain ? plain
+                  : criterion.kept * class_weight<Real>(terms, column) * plain + criterion.spread * own.over_columns;
+  };
+  const Real as_background = entropy(own.background);
+  Totals<Real> totals{};
+  int column = kUnchosen;
+  if (ballot(matched >= 0 || (prior >= 0 && as_background != as_background))) {
+    if (matched >= 0) {
+      const Truth truth = images[member];
+      const Box<Real> box = matched < truth.count ? truth.box<Real>(matched) : Box<Real>{};
+      const int64_t label = is_usable(box) ? job.args.labels.template at<int64_t>(0, image, truth.start + matched) : 0;
+      totals = {NAN, NAN, 1};
+      if (label >= 1 && label < terms.logits.size[2]) {
+        column = label;
+        totals.classification = weighted(column, entropy(load<Real>(terms.logits, image, prior, column)));
+        totals.localization = criterion.smooth_l1(offset_error(terms, criterion, image, prior, box));
+      }
+    } else if (prior >= 0 && as_background != as_background) {
+      totals.classification = NAN;
+    }
+    totals = warp_reduce(totals, Sum{});
   }
-  const Real entropy = Math<Real>::log(softmax.sum) - (load<Real>(terms.logits, image, prior, column) - softmax.peak);
-  job.losses[row] = sound ? PriorLoss<Real>{entropy, localization} : PriorLoss<Real>{NAN, NAN};
-  terms.columns.as<int>()[row] = matched >= kBackground ? column : kUnchosen;
+  if (prior >= 0) {
+    terms.columns.as<int>()[row] = column;
+    job.ranks[row] = matched == kBackground ? rank_of(as_background) : 0;
+    if (!kPlain) job.weighted[row] = weighted(0, as_background);
+  }
+  if (lane_index() == 0) {
+    const int warp = job.scan.warp_in_image();
+    job.warp_totals[image * job.warps_per_image + warp] = totals;
+    if (image == 0 && warp == 0) *job.images_done = 0;
+  }
 }
 
 template <class Real>
-SSD_DEVICE Totals mine_and_sum(const Forward<Real>& job, int64_t image) {
-  const int64_t priors = job.args.terms.logits.size[1];
-  const PriorLoss<Real>* losses = job.losses + image * priors;
+SSD_DEVICE Totals<Real> mine_and_sum(const Forward<Real>& job, int64_t image) {
+  const int priors = job.scan.priors;
+  const auto read = [ranks = job.ranks + image * priors](int prior) { return ranks[prior]; };
+  const Miner<Real, decltype(read)> miner(priors, read);
+  Totals<Real> own{};
+#pragma unroll 1
+  for (int warp = thread_index(); warp < job.warps_per_image; warp += thread_count()) {
+    own = own + job.warp_totals[image * job.warps_per_image + warp];
+  }
+  const unsigned positives = block_sum(own.positives);
+
   int* columns = job.args.terms.columns.template as<int>() + image * priors;
-  Totals totals{};
-  block_mine<Real>(
-      priors, job.args.quota,
-      [&](int prior) {
-        return MinedPrior<Real>{losses[prior].classification, columns[prior] > 0, columns[prior] == 0};
-      },
-      [&](int prior, MinedPrior<Real> found, bool mined) {
-        if (found.positive || mined || found.loss != found.loss) {
-          totals = totals + Totals{found.loss, losses[prior].localization, found.positive};
-        } else {
-          columns[prior] = kUnchosen;
-        }
-      });
-  return block_sum(totals);
+  const Real* weighted = job.weighted ? job.weighted + image * priors : nullptr;
+  miner.mine(job.args.quota.negatives(positives, priors), [&](int prior, Rank<Real> rank) {
+    columns[prior] = 0;
+    own.classification += weighted ? weighted[prior] : loss_of<Real>(rank);
+  });
+  return {block_sum(own.classification), block_sum(own.localization), positives};
 }
 
-// Publishes an image's totals. True in the block that is last to do so, which can then read them all.
+// One warp publishes an image's totals. True in the warp that is last to do so, which can then read them all.
 template <class Real>
-SSD_DEVICE bool finishes_last(const Forward<Real>& job, const Totals& totals) {
+SSD_DEVICE bool finishes_last(const Forward<Real>& job, const Totals<Real>& totals) {
   bool last = false;
-  if (thread_index() == 0) {
+  if (lane_index() == 0) {
     job.image_totals[blockIdx.x] = totals;
     __threadfence();
     last = atomicAdd(job.images_done, 1u) == gridDim.x - 1;
     __threadfence();
   }
-  return __syncthreads_or(last);
+  __syncwarp();
+  return ballot(last);
+}
+
+// One warp turns all images' totals into the losses and the scales.
+template <class Real>
+SSD_DEVICE void reduce_images(const Forward<Real>& job) {
+  const LossArgs& args = job.args;
+  const int64_t images = args.terms.logits.size[0];
+  const auto for_each_image = [&](auto visit) {
+#pragma unroll 1
+    for (int64_t image = lane_index(); image < images; image += kWarp) {
+      const volatile Totals<Real>& part = job.image_totals[image];
+      visit(image, job.scan.priors > 0 ? Totals<Real>{part.classification, part.localization, part.positives}
+                                       : Totals<Real>{});
+    }
+  };
+  int64_t positives = 0;
+  for_each_image([&](int64_t, const Totals<Real>& part) { positives += part.positives; });
+  positives = warp_reduce(positives, Sum{});
+  const auto scale_of = [&](const Totals<Real>& part) {
+    return image_scale<Real>(args.reduction, part.positives, positives, images);
+  };
+
+  Totals<Real> all{};
+  for_each_image([&](int64_t, const Totals<Real>& part) {
+    all = all + Totals<Real>{scaled(part.classification, scale_of(part)), scaled(part.localization, scale_of(part))};
+  });
+  all = warp_reduce(all, Sum{});
+  const auto write_losses = [&](int64_t place, const Totals<Real>& losses) {
+    args.classification.as<Real>()[place] = losses.classification;
+    args.localization.as<Real>()[place] = losses.localization;
+  };
+  const bool is_reduced = args.reduction != Reduction::none;
+  if (is_reduced && lane_index() == 0) write_losses(0, all);
+  for_each_image([&](int64_t image, const Totals<Real>& part) {
+    if (!is_reduced) write_losses(image, part);
+    const Totals<Real> losses = is_reduced ? all : part;
+    Real* scales = args.terms.scales.as<Real>() + 2 * image;
+    scales[0] = losses.classification == losses.classification ? scale_of(part) : NAN;
+    scales[1] = losses.localization == losses.localization ? scale_of(part) : NAN;
+  });
 }
 
 // A block owns an image. Whichever finishes last adds up the images, in an order that does not depend on which.
 template <class Real>
-__global__ void __launch_bounds__(kWideBlock<Real>, 1) sum_losses(const __grid_constant__ Forward<Real> job) {
-  if (job.images > 0 && !finishes_last(job, mine_and_sum(job, blockIdx.x))) return;
-  Totals totals{};
-  for (int64_t image = thread_index(); image < job.images; image += thread_count()) {
-    const volatile Totals& part = job.image_totals[image];
-    totals = totals + Totals{part.classification, part.localization, part.positives};
+__global__ void __launch_bounds__(kMostMiners, 1) sum_losses(const __grid_constant__ Forward<Real> job) {
+  if (job.scan.priors > 0 && job.args.terms.logits.size[0] > 0) {
+    const Totals<Real> totals = mine_and_sum(job, blockIdx.x);
+    if (warp_index() > 0 || !finishes_last(job, totals)) return;
   }
-  totals = block_sum(totals);
-  if (thread_index() >= 2) return;
-  const bool first = thread_index() == 0;
-  const double divisor = greater<int64_t>(totals.positives, 1);
-  const Real loss = (first ? totals.classification : totals.localization) / divisor;
-  *static_cast<Real*>(first ? job.args.classification.data : job.args.localization.data) = loss;
-  job.args.terms.scales.template as<Real>()[thread_index()] = loss != loss ? loss : static_cast<Real>(1 / divisor);
+  reduce_images(job);
 }
 
 // `threads` threads set `count` elements to 0 or to NaN: all bits clear or all set, in every floating type.
@@ -164,16 +241,38 @@ SSD_DEVICE void fill_priors(const View& gradient, int64_t image, int first, int 
 
 template <class Real>
 SSD_DEVICE Offsets<Real> offsets_gradient(const Backward<Real>& job, const Truth& truth, int prior, int64_t row,
-                                          bool positive) {
+                                          Real scale) {
   const LossTerms& terms = job.args.terms;
-  const Real scale = terms.scales.as<Real>()[1];
-  if (scale != scale) return {scale, scale, scale, scale};
-  const int64_t matched = positive ? terms.matches.as<int64_t>()[row] : kBackground;
+  const int64_t matched = terms.matches.as<int64_t>()[row];
   if (matched < 0 || matched >= truth.count) return {};
-  const Real factor = scale * *job.args.upstream_localization.template as<Real>();
-  const Offsets<Real> error = offset_error(terms, job.variances, truth.image, prior, truth.box<Real>(matched));
-  return {factor * smooth_l1_slope(error.x), factor * smooth_l1_slope(error.y), factor * smooth_l1_slope(error.w),
-          factor * smooth_l1_slope(error.h)};
+  const Real factor = scale * job.args.upstream_localization.template at<Real>(0, 0, truth.image);
+  const Offsets<Real> error = offset_error(terms, job.criterion, truth.image, prior, truth.box<Real>(matched));
+  const auto slope = [&](Real part) { return factor * job.criterion.smooth_l1_slope(part); };
+  return {slope(error.x), slope(error.y), slope(error.w), slope(error.h)};
+}
+
+// Writes one chosen prior's row of the gradient, if `is_wanted`. Needs the whole warp.
+template <class Real, bool kPlain>
+SSD_DEVICE void write_row(const Backward<Real>& job, int64_t image, int prior, int target, Real factor,
+                          bool is_wanted) {
+  const LossTerms& terms = job.args.terms;
+  const Row<Real> logits(job.logits, image, prior);
+  const Softmax<Real> softmax = logits.softmax();
+  const Real spread = kPlain ? 0 : job.criterion.spread;
+  const Real own = kPlain ? 1 : job.criterion.kept * class_weight<Real>(terms, target);
+  const Real total = spread > 0 ? own + weighted_sum(terms, logits, [&](Real) { return spread; }) : own;
+  if (!is_wanted) return;
+  const Real per_weight = total / softmax.sum;
+  const View& gradient = job.args.logits_gradient;
+  with_elements<Real>(gradient, [&](auto* data) {
+    auto* row = data + gradient.offset(image, prior, 0);
+    logits.for_each([&](int column, Real logit) {
+      Real slope = softmax.weight(logit) * per_weight;
+      if (spread > 0) slope -= spread * class_weight<Real>(terms, column);
+      row[column * gradient.stride[2]] =
+          std::remove_pointer_t<decltype(data)>((column == target ? slope - own : slope) * factor);
+    });
+  });
 }
 
 struct ChosenPriors {
@@ -182,20 +281,24 @@ struct ChosenPriors {
 
 // A block owns a tile of priors. It clears their gradients with wide stores, then overwrites the few chosen rows
 // while those are still in the cache.
-template <class Real>
+template <class Real, bool kPlain>
 __global__ void __launch_bounds__(kGradientThreads, kNarrowBlocks<Real>)
     write_gradients(const __grid_constant__ Backward<Real> job, const __grid_constant__ ImageGroup images) {
   const LossTerms& terms = job.args.terms;
-  const Truth truth = images[blockIdx.x / job.tiles];
-  const int priors = terms.logits.size[1], first = blockIdx.x % job.tiles * job.tile_size;
+  const unsigned member = blockIdx.x / job.tiles;
+  const int64_t image = images.first + member;
+  const int priors = terms.logits.size[1], first = (blockIdx.x - member * job.tiles) * job.tile_size;
   const int count = lesser(job.tile_size, priors - first), prior = first + thread_index();
-  const int64_t row = truth.image * priors + prior;
+  const int64_t row = image * priors + prior;
   const int column = thread_index() < count ? terms.columns.as<int>()[row] : kUnchosen;
-  const Real scale = terms.scales.as<Real>()[0];
+  const Real scale = terms.scales.as<Real>()[2 * image], box_scale = terms.scales.as<Real>()[2 * image + 1];
 
-  fill_priors(job.args.logits_gradient, truth.image, first, count, scale != scale);
+  fill_priors(job.args.logits_gradient, image, first, count, scale != scale);
   if (thread_index() < count) {
-    store_four(job.args.offsets_gradient, row, offsets_gradient(job, truth, prior, row, column > 0));
+    const Real blank = box_scale * 0;  // or NaN
+    Offsets<Real> slopes{blank, blank, blank, blank};
+    if (column > 0) slopes = offsets_gradient(job, images[member], prior, row, box_scale);
+    store_four(job.args.offsets_gradient, row, slopes);
   }
   if (scale != scale) return;
 
@@ -205,19 +308,11 @@ __global__ void __launch_bounds__(kGradientThreads, kNarrowBlocks<Real>)
     const int slot = next_slot();
     chosen.priors[slot] = prior, chosen.columns[slot] = column;
   });
-  const Real factor = scale * *job.args.upstream_classification.template as<Real>();
   const int per_warp = job.logits.per_warp();
   for (int start = warp_index() * per_warp; start < chosen_count; start += warp_count() * per_warp) {
+    const Real factor = scale * job.args.upstream_classification.template at<Real>(0, 0, image);
     const int wanted = start + job.logits.row_in_warp(), slot = lesser(wanted, chosen_count - 1);
-    const int own_prior = chosen.priors[slot], target = chosen.columns[slot];
-    const Row<Real> logits(job.logits, truth.image, own_prior);
-    const Softmax<Real> softmax = logits.softmax();
-    if (wanted != slot) continue;
-    const Real per_weight = 1 / softmax.sum;
-    logits.for_each([&](int at, Real logit) {
-      const Real slope = softmax.weight(logit) * per_weight - (at == target);
-      store(job.args.logits_gradient, truth.image, own_prior, at, slope * factor);
-    });
+    write_row<Real, kPlain>(job, image, chosen.priors[slot], chosen.columns[slot], factor, wanted == slot);
   }
 }
 
@@ -225,34 +320,42 @@ template <class Real>
 void forward(const LossArgs& args, Context& context) {
   const View& logits = args.terms.logits;
   const int64_t priors = logits.size[1], images = priors > 0 ? logits.size[0] : 0;
-  Forward<Real> job{args, rounded<Real>(args.terms.variances), RowScan<Real>(logits), images};
+  const bool plain = is_plain(args.terms);
+  Forward<Real> job{args, Criterion<Real>(args.terms), RowScan<Real>(logits)};
+  job.warps_per_image = job.scan.blocks_per_image * (job.scan.threads / kWarp);
   Gpu gpu(context);
   gpu.allocate([&](auto take) {
-    take(job.losses, images * priors);
+    take(job.ranks, images * priors);
+    if (!plain) take(job.weighted, images * priors);
+    take(job.warp_totals, images * job.warps_per_image);
     take(job.image_totals, images);
     take(job.images_done, 1);
   });
   for_each_group(args.terms.targets, images, [&](const ImageGroup& group) {
-    gpu.launch(score_priors<Real>, group.count * job.scan.blocks_per_image, job.scan.threads, job, group);
+    gpu.launch(plain ? score_priors<Real, true> : score_priors<Real, false>, group.count * job.scan.blocks_per_image,
+               job.scan.threads, job, group);
   });
-  gpu.launch(sum_losses<Real>, greater<int64_t>(images, 1), doubled_to(priors, kWarp, kWideBlock<Real>), job);
+  gpu.launch(sum_losses<Real>, greater<int64_t>(images, 1), images > 0 ? miners_for(priors) : kWarp, job);
 }
 
 template <class Real>
 void backward(const LossBackwardArgs& args, Context& context) {
+  constexpr int kColumnsPerLane = 12;
   const View& logits = args.terms.logits;
-  Backward<Real> job{args, rounded<Real>(args.terms.variances), Rows<Real>(logits, 8)};
+  Backward<Real> job{args, Criterion<Real>(args.terms), Rows<Real>(logits, kColumnsPerLane)};
   job.tile_size = doubled_to(kGradientTile / logits.size[2], kGradientThreads / kWarp, kGradientThreads);
   job.tiles = ceil_div(logits.size[1], job.tile_size);
+  const auto kernel = is_plain(args.terms) ? write_gradients<Real, true> : write_gradients<Real, false>;
   Gpu gpu(context);
   for_each_group(args.terms.targets, logits.size[0], [&](const ImageGroup& group) {
-    gpu.launch(write_gradients<Real>, group.count * job.tiles, kGradientThreads, job, group);
+    gpu.launch(kernel, group.count * job.tiles, kGradientThreads, job, group);
   });
 }
 
 }  // namespace
 
 void multibox_loss(const LossArgs& args, Context& context) {
+  if (args.finds_matches) match(default_matching(args.terms), context);
   (any_float64(args.terms.scales) ? forward<double> : forward<float>)(args, context);
 }
 

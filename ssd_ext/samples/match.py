@@ -8,6 +8,8 @@ def _options(scene: Scene) -> list[dict[str, Any]]:
         {"threshold": 0.3, "force": "argmax"},
         {"ignore_threshold": 0.2, "force": "ties"},
         {"threshold": 0.75, "force": "none"},
+        {"threshold": 0.75, "force": "argmax_all", "force_threshold": 0.3},
+        {"ignore_regions": scene.boxes.flip(0)},
     ]
 
 

@@ -23,7 +23,14 @@ def iou(a, b):
     return inter / (area_a + area_b - inter)
 
 
-def match(priors, boxes, threshold, ignore_threshold, force):
+def is_mostly_inside(prior, region):
+    if area(prior) is None or area(region) is None:
+        return False
+    width, height = np.maximum(np.minimum(prior[2:], region[2:]) - np.maximum(prior[:2], region[:2]), 0)
+    return width * height / area(prior) > 0.5
+
+
+def match(priors, boxes, threshold, ignore_threshold, force, force_threshold=0, ignore_regions=()):
     pairs = [(iou(prior, box), p, g) for p, prior in enumerate(priors.numpy()) for g, box in enumerate(boxes.numpy())]
     pairs = sorted((pair for pair in pairs if pair[0] is not None), key=lambda pair: -pair[0])
     best_box, best_prior = {}, {}
@@ -31,7 +38,7 @@ def match(priors, boxes, threshold, ignore_threshold, force):
         best_box.setdefault(p, (overlap, g))
         best_prior.setdefault(g, (overlap, p))
 
-    matches = [-1] * len(priors)
+    matches = [-2 if any(is_mostly_inside(p, r.numpy()) for r in ignore_regions) else -1 for p in priors.numpy()]
     for p, (overlap, g) in best_box.items():
         if overlap >= np.float32(threshold):
             matches[p] = g
@@ -39,10 +46,10 @@ def match(priors, boxes, threshold, ignore_threshold, force):
             matches[p] = -2
 
     forced = {}
-    for overlap, p, g in (pair for pair in pairs if pair[0] > 0):
+    for overlap, p, g in (pair for pair in pairs if pair[0] > 0 and pair[0] >= np.float32(force_threshold)):
         if force == "bipartite" and p not in forced and g not in forced.values():
             forced[p] = g
-        elif force == "argmax" and best_prior[g][1] == p:
+        elif (force == "argmax" and best_prior[g][1] == p) or (force == "argmax_all" and best_prior[g][0] == overlap):
             forced[p] = max(g, forced.get(p, -1))
         elif force == "ties" and best_prior[g][0] == overlap:
             forced[p] = best_box[p][1]

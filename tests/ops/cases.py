@@ -13,7 +13,7 @@ from benchmarks.workloads import seeded
 NAN, INF = math.nan, math.inf
 SHIMMED = os.environ.get("SSD_EXT_ISA") == "ptx"
 FLOAT_TYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-FORCES = ["bipartite", "argmax", "ties", "none"]
+FORCES = ["bipartite", "argmax", "argmax_all", "ties", "none"]
 UNUSABLE_BOXES = torch.tensor(
     [
         [0, 0, 0, 0],

@@ -35,6 +35,7 @@ def rules(draw):
         "threshold": high,
         "ignore_threshold": draw(st.sampled_from([None, low])),
         "force": draw(st.sampled_from(FORCES)),
+        "force_threshold": draw(st.just(0.0) | iou_thresholds),
     }
 
 
@@ -44,6 +45,7 @@ def rules(draw):
         ("none", [0, -2, -1, -1, -1]),
         ("bipartite", [0, 1, 2, -1, -1]),  # box 1 loses prior 0 and takes its second choice
         ("argmax", [1, -2, 2, -1, -1]),  # box 1 is later, so it takes prior 0
+        ("argmax_all", [1, -2, 2, 2, -1]),
         ("ties", [0, -2, 2, 2, -1]),  # box 2 overlaps priors 2 and 3 equally
     ],
 )
@@ -51,6 +53,38 @@ def test_worked_example(ops, force, expected):
     priors = spans((0, 10), (0, 20), (30, 40), (40, 50), (60, 70))
     boxes = spans((0, 9), (0, 4), (39, 41), (80, 90))  # the last overlaps nothing
     assert ops.match(priors, [boxes], ignore_threshold=0.4, force=force).tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("force", "floor", "expected"),
+    [
+        ("bipartite", 0.2, [0, 1, -1]),  # box 1's second choice has an IoU of 0.2 exactly
+        ("bipartite", next_after(0.2, 1), [0, -1, -1]),
+        ("argmax", 0.4, [1, -1, -1]),
+        ("argmax_all", 0.1, [1, -1, 2]),
+        ("argmax_all", 0.41, [0, -1, -1]),  # box 1 is below the floor, so it takes nothing from box 0
+        ("ties", 0.11, [0, -1, -1]),
+    ],
+)
+def test_worked_example_of_a_floor(ops, force, floor, expected):
+    priors, boxes = spans((0, 10), (0, 20), (30, 40)), spans((0, 9), (0, 4), (30, 31))
+    assert ops.match(priors, [boxes], force=force, force_threshold=floor).tolist() == [expected]
+
+
+def test_worked_example_of_ignore_regions(ops):
+    priors = spans((0, 10), (10, 20), (20, 30), (30, 40), (40, 50), (50, 60))
+    boxes = [spans((0, 9), (10, 11)), spans((0, 0))]
+    # Priors 0 and 1 are matched, 2 is inside, 3 is half inside, 4 is covered only by two regions, and 5 mostly by one.
+    regions = spans((0, 35), (40, 45), (45, 56))
+    expected = [[0, 1, -2, -1, -1, -2], [-2, -2, -2, -1, -1, -2]]
+    assert ops.match(priors, boxes, ignore_regions=[regions, regions]).tolist() == expected
+    assert ops.match(priors, boxes, ignore_regions=regions.expand(2, 3, 4)).tolist() == expected
+    assert ops.match(priors, boxes, ignore_regions=[torch.tensor([]), regions]).tolist()[0] == [0, 1, -1, -1, -1, -1]
+
+
+def test_worked_example_of_priors_per_image(ops):
+    priors = torch.stack([spans((0, 10), (20, 30)), spans((20, 30), (0, 0))])
+    assert ops.match(priors, [spans((20, 29))] * 2).tolist() == [[-1, 0], [0, -1]]
 
 
 def test_thresholds_are_inclusive_and_rounded_to_float32(ops):
@@ -95,13 +129,29 @@ def test_agrees_with_torchvision(ops):
 @given(prior_count=edge_sizes(33), box_count=edge_sizes(9), extent=extents, options=rules(), seed=seeds)
 def test_follows_the_definition(ops, prior_count, box_count, extent, options, seed):
     priors, boxes = lattice_boxes((prior_count,), seed, extent), lattice_boxes((box_count,), seed + 1, extent)
-    assert ops.match(priors, [boxes], **options).tolist() == [by_the_book.match(priors, boxes, **options)]
+    regions = lattice_boxes((seed % 3,), seed + 2, extent)
+    expected = by_the_book.match(priors, boxes, **options, ignore_regions=regions)
+    assert ops.match(priors, [boxes], **options, ignore_regions=[regions]).tolist() == [expected]
 
 
 @given(batch=batch_sizes, priors=edge_sizes(1025), boxes=edge_sizes(129), extent=extents, options=rules(), seed=seeds)
 def test_equals_twin_on_ties(kernels, batch, priors, boxes, extent, options, seed):
     priors, boxes = lattice_boxes((priors,), seed, extent), lattice_boxes((batch, boxes), seed + 1, extent)
     assert_same(kernels.match(priors, boxes, **options), reference.match(priors, boxes, **options))
+
+
+@given(batch=batch_sizes, priors=edge_sizes(257), regions=edge_sizes(65), extent=extents, options=rules(), seed=seeds)
+def test_a_batch_with_its_own_priors_and_regions_equals_its_images(ops, batch, priors, regions, extent, options, seed):
+    priors, boxes = lattice_boxes((batch, priors), seed, extent), lattice_boxes((batch, 5), seed + 1, extent)
+    regions = [lattice_boxes((regions // (1 + image),), seed + 2 + image, extent) for image in range(batch)]
+    actual = ops.match(priors, boxes, ignore_regions=regions, **options)
+    assert actual.shape == priors.shape[:2]
+    for image, own in enumerate(actual):
+        assert_same(own, reference.match(priors[image], [boxes[image]], ignore_regions=[regions[image]], **options)[0])
+
+
+def alike_boxes(count, spread):
+    return floats([0.3, 0.3, 0.7, 0.7]) + spread * torch.rand(count, 4, generator=workloads.seeded(0))
 
 
 def ssd_scene(counts, sides, seed=0):
@@ -124,6 +174,8 @@ SCENES = {
         workloads.small_priors() * 300 - 1e6,
         [b * 300 - 1e6 for b in ssd_scene((9, 40), (0.02, 1))[1]],
     ),
+    "large": lambda: (workloads.small_priors(), ssd_scene((300, 300), (0.5, 0.9))[1][:1]),
+    "alike": lambda: (workloads.small_priors(), [alike_boxes(150, 1e-3), alike_boxes(40, 1e-7)]),
     "more_boxes_than_priors": lambda: (workloads.small_priors()[-300:], ssd_scene((1100, 1100), (0.05, 1))[1][:1]),
     **{kind: lambda kind=kind: split_scene(kind) for kind in ("clustered", "scattered", "mixed")},
 }
@@ -133,7 +185,7 @@ SCENES = {
 @pytest.mark.parametrize("scene", SCENES)
 def test_equals_twin_on_large_scenes(kernels, scene, force):
     priors, boxes = SCENES[scene]()
-    for options in [{}, {"threshold": 0.7, "ignore_threshold": 0.1}]:
+    for options in [{}, {"threshold": 0.7, "ignore_threshold": 0.1, "force_threshold": 0.15}]:
         assert_same(
             kernels.match(priors, boxes, force=force, **options), reference.match(priors, boxes, force=force, **options)
         )
@@ -154,6 +206,25 @@ def test_lists_tuples_and_padding_agree(ops):
     assert_same(ops.match(priors, targets.boxes), expected)
     assert_same(ops.match(priors, tuple(targets.boxes)), expected)
     assert_same(ops.match(priors, []), expected[:0])
+
+
+@pytest.mark.parametrize(
+    ("quoted", "options"),
+    [
+        ("1.5", {"force_threshold": 1.5}),
+        ("ignore_regions has 3 images", {"ignore_regions": torch.zeros(3, 1, 4)}),
+        (r"ignore_regions must have shape \[B, G, 4\]", {"ignore_regions": torch.zeros(2, 4)}),
+        (r"ignore_regions\[1\]", {"ignore_regions": [torch.zeros(1, 4), torch.zeros(1, 5)]}),
+    ],
+)
+def test_bad_options_are_refused(kernels, quoted, options):
+    with pytest.raises(ValueError, match=quoted):
+        kernels.match(spans((0, 1)), torch.zeros(2, 1, 4), **options)
+
+
+def test_priors_for_another_number_of_images_are_refused(kernels):
+    with pytest.raises(ValueError, match=r"\[3, 5, 4\]"):
+        kernels.match(torch.zeros(3, 5, 4), torch.zeros(2, 1, 4))
 
 
 def test_priors_changed_in_place_are_seen(kernels):

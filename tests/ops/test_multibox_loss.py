@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -21,7 +22,8 @@ def scene(columns=5, batch=2, kind="untrained", priors=None):
 def with_gradients(loss_function, logits, offsets, *targets, weights=(1, 1), **options):
     leaves = [logits.detach().requires_grad_(), offsets.detach().requires_grad_()]
     classification, localization = loss_function(*leaves, *targets, **options)
-    gradients = torch.autograd.grad(weights[0] * classification + weights[1] * localization, leaves)
+    total = weights[0] * classification + weights[1] * localization
+    gradients = torch.autograd.grad(total, leaves, 1 + torch.arange(total.numel()).reshape(total.shape))
     return classification.detach(), localization.detach(), *gradients
 
 
@@ -41,6 +43,78 @@ def test_worked_example(ops):
     assert_close(result[1], floats(0.125 + 2.5))
     assert_close(result[2], floats([[[1 / 4, 1 / 4, -1 / 2], [0, 0, 0], [-7 / 8, 4 / 8, 3 / 8]]]))
     assert_close(result[3], floats([[[0.5, -1, 0, 0], [0] * 4, [0] * 4]]))
+
+
+def three_images():
+    """With 1, 2 and no positives. Every row has the probabilities 1/2, 1/4, 1/4, and every offset is wrong by 1/2."""
+    priors = floats([[0, 0, 1, 1], [2, 0, 3, 1], [4, 0, 5, 1]])
+    boxes, labels = [priors[:1], priors[:2], priors[:0]], [torch.tensor(own).long() for own in ([2], [1, 1], [])]
+    return floats([2, 1, 1]).log().expand(3, 3, 3), torch.full((3, 3, 4), 0.5), priors, boxes, labels
+
+
+@pytest.mark.parametrize(
+    ("options", "bits", "localization"),
+    [
+        # Each image gets one negative, which costs 1 bit. A positive costs 2 bits, and 4 x 1/8 for its offsets.
+        ({"reduction": "none"}, [3, 5, 1], [0.5, 1, 0]),
+        ({"reduction": "batch"}, 9 / 3, 1.5 / 3),
+        ({"reduction": "image"}, (3 / 1 + 5 / 2 + 0) / 3, (0.5 / 1 + 1 / 2 + 0) / 3),
+        ({"reduction": "none", "class_weights": floats([0.5, 1, 3])}, [6.5, 4.5, 0.5], [0.5, 1, 0]),
+        # Smoothing trades 0.3 of a row's loss for 0.1 x (1 + 2 + 2) bits.
+        ({"reduction": "none", "label_smoothing": 0.3}, [3.1, 5, 1.2], [0.5, 1, 0]),
+        ({"beta": 0.25}, 3, 4 * 0.375),
+        ({"beta": 2}, 3, 4 / 16),
+        ({"beta": 0}, 3, 4 * 0.5),
+    ],
+)
+def test_worked_example_of_the_options(ops, options, bits, localization):
+    loss = ops.multibox_loss(*three_images(), ratio=0, min_negatives=1, **options)
+    assert_close(tuple(loss), (floats(bits) * math.log(2), floats(localization)))
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2, 1])
+@pytest.mark.parametrize("columns", [2, 21, 130])
+def test_weights_and_smoothing_follow_cross_entropy_on_the_plainly_mined_priors(ops, columns, smoothing):
+    logits, offsets, priors, boxes, labels = scene(columns)
+    weights = torch.rand(columns, generator=workloads.seeded(0))
+    matches = reference.match(priors, boxes)
+    target = torch.where(matches >= 0, labels.gather(1, matches.clamp(min=0)), 0)
+    chosen = (matches >= 0) | reference.mine_hard_negatives(-logits.log_softmax(2)[..., 0], matches)
+    leaf = logits.clone().requires_grad_()
+    expected = F.cross_entropy(leaf[chosen], target[chosen], weights, reduction="sum", label_smoothing=smoothing)
+    expected = expected / (matches >= 0).sum()
+    options = {"class_weights": weights, "label_smoothing": smoothing}
+    actual = with_gradients(ops.multibox_loss, logits, offsets, priors, boxes, labels, **options)
+    assert_close((actual[0], actual[2]), (expected, *torch.autograd.grad(expected, leaf)))
+
+
+def test_l1_has_no_slope_where_there_is_no_error(ops):
+    logits, offsets, *rest = three_images()
+    assert not with_gradients(ops.multibox_loss, logits, 0 * offsets, *rest, beta=0)[3].any()
+
+
+def test_nan_stays_in_its_image_unless_the_loss_is_reduced(ops):
+    logits, *rest = three_images()
+    logits = logits.clone()
+    logits[2, 1, 1] = NAN  # in the image without positives
+    classification, _, gradient, _ = with_gradients(ops.multibox_loss, logits, *rest, reduction="none")
+    assert classification.isnan().tolist() == gradient.isnan().flatten(1).any(1).tolist() == [False, False, True]
+    assert ops.multibox_loss(logits, *rest, reduction="image").classification.isnan()
+
+
+@pytest.mark.parametrize(
+    ("quoted", "options"),
+    [
+        ("'mean'", {"reduction": "mean"}),
+        (r"\[3\].*got \[2\]", {"class_weights": torch.ones(2)}),
+        ("1.5", {"label_smoothing": 1.5}),
+        ("-1", {"beta": -1}),
+        ("nan", {"beta": NAN}),
+    ],
+)
+def test_bad_options_are_refused(kernels, quoted, options):
+    with pytest.raises(ValueError, match=quoted):
+        kernels.multibox_loss(*three_images(), **options)
 
 
 def test_agrees_with_torchvision(ops):
@@ -71,6 +145,9 @@ def test_equals_twin_on_ssd300(kernels):
             "ratio": st.sampled_from([3, 0.4, 0]),
             "min_negatives": st.sampled_from([0, 5, 1000]),
             "variances": st.sampled_from([(0.1, 0.2), (1, 0.5)]),
+            "reduction": st.sampled_from(["batch", "image", "none"]),
+            "label_smoothing": st.sampled_from([0, 0.1]),
+            "beta": st.sampled_from([1, 0.11, 0]),
         }
     ),
     own_matches=st.booleans(),
@@ -81,7 +158,20 @@ def test_equals_twin_on_awkward_targets(kernels, batch, prior_count, box_count, 
     labels = torch.randint(1, columns, (batch, box_count), generator=workloads.seeded(seed))
     matches = reference.match(priors, boxes, ignore_threshold=0.1, force="ties") if own_matches else None
     head = workloads.untrained_head(batch, priors, columns, seed, spread=1)
-    assert_equals_twin(kernels, *head, boxes, labels, matches=matches, **options)
+    weights = torch.rand(columns, generator=workloads.seeded(seed)) if seed % 2 else None
+    assert_equals_twin(kernels, *head, boxes, labels, matches=matches, class_weights=weights, **options)
+
+
+def test_priors_per_image_equal_the_images_one_by_one(ops):
+    logits, offsets, priors, boxes, labels = scene()
+    args = logits, offsets, torch.stack([priors, priors.flip(0) * 0.9]), boxes, labels
+    together = with_gradients(ops.multibox_loss, *args, reduction="none")
+    for image in range(2):
+        own = [tensor[image : image + 1] for tensor in args]
+        own[2] = own[2][0]
+        alone = with_gradients(ops.multibox_loss, *own, reduction="none")
+        assert_close([part[image] for part in together[:2]], [part[0] for part in alone[:2]])
+        assert_close([part[image] for part in together[2:]], [(1 + image) * part[0] for part in alone[2:]])
 
 
 @pytest.mark.parametrize(("shift", "scale"), [(1000, 1), (-1000, 1), (0, 1000)])
