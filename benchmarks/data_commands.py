@@ -21,7 +21,7 @@ from ssd_detector.data import load_dataset
 @dataclass(frozen=True)
 class Options:
     weights: tyro.conf.Positional[Path]
-    commands: tuple[str, ...] = ("check", "val", "analyze", "priors", "scoring")
+    commands: tuple[str, ...] = ("check", "val", "analyze", "priors")
     folder: Path | None = None
     """Keep the generated data sets here for another run."""
 
@@ -73,37 +73,6 @@ def time_command(title, *arguments):
     print(f"| `ssd {arguments[0]}` | {title} | {time.perf_counter() - start:.2f} s | {usage.ru_maxrss / 1024:.0f} MB |")
 
 
-def time_scoring(folder):
-    """Both rules on VOC2007 test, beside faster-coco-eval for COCO's alone. All start from data in memory."""
-    from faster_coco_eval import COCO, COCOeval_faster
-
-    from ssd_detector.analysis.diagnosis import diagnose
-    from ssd_detector.metrics import score_detections
-    from ssd_detector.metrics.results import coco_results
-    from tests.evaluation.cases import voc07
-
-    samples, detections, names = voc07(folder)
-    truth = [
-        {"boxes": sample.boxes, "labels": sample.labels, "scores": sample.difficult.astype(int)} for sample in samples
-    ]
-    records = [
-        record | {"id": id_, "iscrowd": record["score"], "area": record["bbox"][2] * record["bbox"][3]}
-        for id_, record in enumerate(coco_results(samples, truth, names), 1)
-    ]
-    results = coco_results(samples, detections, names)
-
-    def peer():
-        images, categories = ([{"id": id_} for id_ in range(1, len(items) + 1)] for items in (samples, names))
-        reference = COCO({"images": images, "categories": categories, "annotations": records})
-        COCOeval_faster(reference, reference.loadRes(results), "bbox").run()
-
-    calls = {call.__name__: lambda call=call: call(samples, detections, names) for call in (score_detections, diagnose)}
-    for name, call in (calls | {"faster-coco-eval": peer}).items():
-        start = time.perf_counter()
-        call()
-        print(f"| {name} | {len(results):,} detections | {time.perf_counter() - start:.2f} s | |")
-
-
 def main(options, scratch):
     shared = Path(os.environ["SSD_TEST_DATA"]).resolve()
     bccd = load_dataset(shared / "bccd")
@@ -118,8 +87,6 @@ def main(options, scratch):
             out = [] if command == "val" else ["--out", scratch / "out"]
             data = repeat(bccd, folder / str(size), "voc", size)
             time_command(f"{size:,} images", command, *weights, data, "--split", "all", *out)
-    if "scoring" in options.commands:
-        time_scoring(shared / "voc07_detections")
 
 
 if __name__ == "__main__":

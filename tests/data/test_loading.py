@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -116,6 +117,27 @@ def test_default_training_splits_never_overlap_or_touch_test(tmp_path):
         load_split(tmp_path, "val")
 
 
+def test_copies_stay_on_one_side_of_an_automatic_split(tmp_path):
+    for number in range(20):
+        for stem in (f"{number}", f"{number}_aug_1", f"{number} - Copy (2)", f"{number}_jpg.rf.{number:032x}"):
+            voc_pair(tmp_path, stem)
+        voc_pair(tmp_path, f"renamed{number}")
+        shutil.copy(tmp_path / f"{number}.jpg", tmp_path / f"renamed{number}.jpg")
+    assert sorted(re.search(r"\d+", stem)[0] for stem in objects(read_cleanly(tmp_path), "val")) == sorted(PINNED * 5)
+
+
+@pytest.mark.parametrize("val", ["images/val", "copies/images"])
+def test_validation_pictures_and_their_copies_are_never_trained_on(tmp_path, val):
+    for split, stems in (("train", "abcde"), ("val", "f")):
+        for stem in stems:
+            yolo_pair(tmp_path, "{}/" + split, stem)
+    yolo_pair(tmp_path, "copies/{}", "g")
+    shutil.copy(tmp_path / "images/train/a.jpg", tmp_path / "copies/images/g.jpg")
+    write(tmp_path / "data.yaml", f"train: images\nval: {val}\nnames: [cat]")
+    train, held_out = ({sample.fingerprint() for sample in own} for own in training_splits(load_dataset(tmp_path)))
+    assert (len(train), len(held_out), train & held_out) == (5, 1, set())
+
+
 def test_worker_processes_give_the_same_result(tmp_path, monkeypatch):
     for number in range(9):
         voc_pair(tmp_path, str(number), voc_object(corners=(4, 1, number + 1, 9)))
@@ -162,6 +184,26 @@ def test_the_command_reports_and_exits_with_1_on_errors_only(tmp_path, capsys):
     assert list(report["splits"].values()) == [{"images": 1, "boxes": 1}]
     problems = {(problem["file"], problem["line"], problem["severity"]) for problem in report["problems"]}
     assert problems == {(str(label), 2, "warning"), (str(wrong), 1, "error")}
+
+
+def test_the_command_accounts_for_every_file_and_draws_a_sheet(tmp_path, capsys):
+    first, second = tmp_path / "first", tmp_path / "second"
+    as_yaml(first), voc_pair(second, "b", voc_object())
+    picture(first / "images/sand.jpg"), picture(first / "previews/\x1b[2J.jpg"), write(second / "c.heic", "")
+    sheet = first / "images/sheet.jpg"
+    assert main(["check", str(first), str(second), "--sheet", str(sheet)]) == 0
+    text = capsys.readouterr().out
+    assert "6 file(s) read, 2 left out" in text
+    assert "\x1b" not in text
+
+    assert main(["check", str(first), str(second), "--sheet", str(sheet), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["classes"], sum(report["background"].values())) == ([NAME, "cat"], 1)
+    assert (report["sizes"]["image_width"]["max"], report["sizes"]["box_percent"]["median"]) == (100, 40)
+    assert {"file": str(sheet), "reason": "is a drawing by ssd"} in report["left_out"]
+    before = (second / "b.jpg").read_bytes()
+    assert main(["check", str(first), "--sheet", str(second / "b.jpg")]) == 1
+    assert (second / "b.jpg").read_bytes() == before
 
 
 def test_the_command_does_not_import_torch(tmp_path):

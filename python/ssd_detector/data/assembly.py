@@ -10,8 +10,8 @@ import numpy as np
 
 from ssd_detector.data.dataset import Dataset, Problem, Sample
 from ssd_detector.data.inspection import Inspected, inspect_all
-from ssd_detector.data.listing import BrokenFileError, Entry, Listing
-from ssd_detector.data.names import is_picture, suffix
+from ssd_detector.data.listing import UNLISTED, BrokenFileError, Entry, Listing
+from ssd_detector.data.names import is_picture
 from ssd_detector.data.options import DataOptions
 from ssd_detector.data.splits import STANDARD_NAMES, canonical_name, copies, hold_out
 from ssd_detector.data.tree import Tree, is_under
@@ -30,6 +30,7 @@ def assemble(
 ) -> Dataset:
     """Open the pictures and labels of the splits that ``choose`` picks from those that there are."""
     problems = listing.problems
+    is_given = len(listing.splits) > 1  # splits that we make ourselves cannot overlap
     _complete(listing, canonical_name(os.path.basename(tree.root)) if tree else None)
     splits = {
         name: _entries_of(listing, name) for name in (choose(list(listing.splits), path) if listing.splits else [])
@@ -53,7 +54,8 @@ def assemble(
     samples = {key: _sample(entry, sound[key], labels) for key, entry in wanted.items() if key in sound}
 
     _refuse_misfits({key: sound[key] for key in samples}, options, problems)
-    _report_overlap(splits, path, problems)
+    if is_given and "train" in splits:
+        _report_overlap(splits, path, problems)
     if not samples and not any(problem.severity == "error" for problem in problems):
         cause = f" ({problems[-1]})" if problems else ""
         problems.append(
@@ -149,7 +151,7 @@ def _refuse_misfits(sound: dict[tuple[str, str], Inspected], options: DataOption
 
 def _report_overlap(splits: dict[str, list[Entry]], path: Path, problems: list[Problem]) -> None:
     pictures = {name: [entry.image for entry in splits.get(name, [])] for name in ("train", "val", "test")}
-    same = copies(set().union(*pictures.values())) if pictures["train"] and len(splits) > 1 else {}
+    same = copies(set().union(*pictures.values()))
     training = {same.get(picture, picture) for picture in pictures.pop("train")}
     for name, own in pictures.items():
         if shared := [picture for picture in own if same.get(picture, picture) in training]:
@@ -162,8 +164,7 @@ def _report_overlap(splits: dict[str, list[Entry]], path: Path, problems: list[P
 def _account(tree: Tree, listing: Listing, used: set[str]) -> dict[str, str]:
     """Why each picture or annotation that no split uses was left out."""
     for file, reason in tree.unreadable.items():
-        if is_picture(file) or suffix(file) in (".txt", ".xml") or not os.path.splitext(file)[1]:
-            listing.warn(file, f"{reason}; left out")
+        listing.warn(file, f"{reason}; left out")
     reasons = dict.fromkeys(tree.files(*_ANNOTATIONS), "is no annotation of a picture in this data set")
     pictures = (file for folder, own in tree.pictures.items() if is_under(folder, tree.root) for file in own)
     reasons |= dict.fromkeys(pictures, "no annotation or split names it")
@@ -171,4 +172,7 @@ def _account(tree: Tree, listing: Listing, used: set[str]) -> dict[str, str]:
     reasons |= dict.fromkeys(tree.drawings, "is a drawing by ssd") | tree.unreadable | listing.left_out
     named = (own for own in listing.problems if own.file in reasons and own.message.endswith("; left out"))
     reasons |= {problem.file: problem.message.removesuffix("; left out") for problem in named}
-    return {file: reasons[file] for file in sorted(reasons.keys() - used)}
+    left_out = {file: reasons[file] for file in sorted(reasons.keys() - used)}
+    if unlisted := [file for file, reason in left_out.items() if reason == UNLISTED and is_picture(file)]:
+        listing.warn(unlisted[0], f"is labelled but in no split, like {len(unlisted) - 1} other picture(s); left out")
+    return left_out

@@ -85,6 +85,12 @@ def _usable_boxes(
 ) -> Inspected:
     is_stored = header.orientation != 1 and _drawn_on_stored(entry, annotation, header, options)
     width, height = header[1::-1] if is_stored and header.orientation in SIDEWAYS else header[:2]
+    if (
+        annotation.size
+        and header.orientation in SIDEWAYS
+        and (annotation.size[0] > annotation.size[1]) != (width > height)
+    ):
+        annotation = annotation._replace(size=annotation.size[::-1])
     x_scale, y_scale = _scales(entry, annotation, width, height, options)
     shift = annotation.units == "one_based_pixels"  # pixel 1 spans 0 to 1
     rows: dict[tuple[object, ...], tuple[float, ...]] = {}  # a repeated box counts once
@@ -153,14 +159,12 @@ def _scales(entry: Entry, annotation: Annotation, width: int, height: int, optio
     if not boxes or not annotation.size or not all(0 < side < inf for side in annotation.size):
         return 1, 1
     recorded_width, recorded_height = annotation.size
-    if options.drawn_on == "upright" and (recorded_width > recorded_height) != (width > height):
-        recorded_width, recorded_height = recorded_height, recorded_width
     if options.wrong_size == "ignore" or max(abs(recorded_width - width), abs(recorded_height - height)) <= 1:
         return 1, 1
     if options.wrong_size is None:
         raise BrokenFileError(
             entry.source,
-            f"records {name} as {annotation.size[0]:g}x{annotation.size[1]:g}, but it is {width}x{height}; pass "
+            f"records {name} as {recorded_width:g}x{recorded_height:g}, but it is {width}x{height}; pass "
             "--wrong-size rescale if it was resized after labelling, or --wrong-size ignore if the record is wrong",
         )
     return width / recorded_width, height / recorded_height

@@ -8,9 +8,11 @@ from math import cos, nan, radians, sin
 from typing import Literal, NamedTuple
 
 from ssd_detector.data.dataset import Problem
-from ssd_detector.data.names import LABEL_WORDS, PICTURE_WORDS, file_stem, words
+from ssd_detector.data.names import KIND_WORDS, file_stem, words
 from ssd_detector.data.splits import splits_of_paths
 from ssd_detector.data.tree import Tree
+
+UNLISTED = "is labelled, but no split names it"
 
 
 class Box(NamedTuple):
@@ -108,7 +110,7 @@ class Listing:
         splits: dict[str, list[Entry]] = defaultdict(list)
         for ((_, folder), own), name in zip(groups.items(), names, strict=True):
             if name is None and "train" in names:
-                telling = (part for part in tree.parts(folder) if set(words(part)) - PICTURE_WORDS - LABEL_WORDS)
+                telling = (part for part in tree.parts(folder) if set(words(part)) - KIND_WORDS)
                 name = next(telling, "other")
                 self.warn(folder, f"is not named for a split, so it is the split {name}, which is used only on request")
             splits[name or "train"] += own

@@ -1,27 +1,17 @@
 """What the names of files, folders and classes say, however they are spelled."""
 
+import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import takewhile
 
 from ssd_detector.data.images import IMAGE_SUFFIXES
 
 PICTURE_WORDS = {"data", "image", "images", "img", "imgs", "jpeg", "jpegimages", "photos", "pictures"}
-LABEL_WORDS = {
-    "ann",
-    "annotation",
-    "annotations",
-    "annots",
-    "anns",
-    "instances",
-    "label",
-    "labels",
-    "txt",
-    "xml",
-    "xmls",
-}
+LABEL_WORDS = {"ann", "annotation", "annotations", "annots", "instances", "label", "labels", "txt", "xml", "xmls"}
+KIND_WORDS = PICTURE_WORDS | LABEL_WORDS  # they say what kind of file a folder holds, and nothing of its subject
 MASK_WORDS = {"depth", "mask", "masks", "panoptic", "seg", "segmentation", "stuff", "trimaps"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^A-Za-z0-9\s_./\\()-]+")
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u200b\ufeff]")
@@ -41,6 +31,13 @@ def path_parts(path: str) -> list[str]:
 def shared_start(*paths: Sequence[str]) -> int:
     """How many parts all of the paths start with."""
     return sum(takewhile(bool, (len(set(parts)) == 1 for parts in zip(*paths, strict=False))))
+
+
+def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(path.rpartition(os.sep)[0], []).append(path)
+    return groups
 
 
 def suffix(path: str) -> str:

@@ -16,17 +16,19 @@ from ssd_detector.data.names import (
     LABEL_WORDS,
     PICTURE_WORDS,
     base_name,
+    by_folder,
     is_picture,
     name_key,
     path_parts,
     shared_start,
     stem_key,
+    words,
 )
 from ssd_detector.data.splits import split_named_in
 from ssd_detector.data.tree import Tree
 
 
-class Group(NamedTuple):
+class _Group(NamedTuple):
     """Names of pictures, with or without a suffix, that should lie together."""
 
     folder: str  # of the files that give the names
@@ -38,8 +40,8 @@ class Group(NamedTuple):
 Matches = dict[str, list[str]]  # by name: one picture, or several that nothing tells apart
 
 
-def pair(
-    tree: Tree, groups: Sequence[Group], *, home_only: bool = False, reserved: Callable[[], Iterable[str]] = tuple
+def _pair(
+    tree: Tree, groups: Sequence[_Group], *, home_only: bool = False, reserved: Callable[[], Iterable[str]] = tuple
 ) -> list[Matches]:
     """Each group's pictures. ``reserved`` gives those that other files label; it is called for rule 4 alone."""
     homes = [_home(tree, group, name_key) for group in groups]
@@ -57,20 +59,28 @@ def pair(
     return matches
 
 
+def pair_files(tree: Tree, names: dict[str, str], *, home_only: bool = False) -> dict[str, list[str]]:
+    """The pictures for each file that labels one. ``names`` has the name that each file gives its picture."""
+    folders = by_folder(names)
+    groups = [_Group(folder, [names[file] for file in files]) for folder, files in folders.items()]
+    matches = zip(folders.values(), _pair(tree, groups, home_only=home_only), strict=True)
+    return {file: found.get(names[file], []) for files, found in matches for file in files}
+
+
 def pair_paths(
     tree: Tree, file: str, paths: Sequence[str], reserved: Callable[[], Iterable[str]] = tuple
 ) -> list[list[str]]:
     """The pictures for each of the paths that one file states."""
     places = [path.strip().replace("\\", "/").rpartition("/")[::2] for path in paths]
-    groups: dict[str, Group] = {}
+    groups: dict[str, _Group] = {}
     folder, title = os.path.split(os.path.splitext(file)[0])
     for recorded, name in dict.fromkeys(places):
-        groups.setdefault(recorded, Group(folder, [], recorded, title)).names.append(name)
-    found = dict(zip(groups, pair(tree, list(groups.values()), reserved=reserved), strict=True))
+        groups.setdefault(recorded, _Group(folder, [], recorded, title)).names.append(name)
+    found = dict(zip(groups, _pair(tree, list(groups.values()), reserved=reserved), strict=True))
     return [found[recorded].get(name, []) for recorded, name in places]
 
 
-def _home(tree: Tree, group: Group, key: Callable[[str], str]) -> list[str]:
+def _home(tree: Tree, group: _Group, key: Callable[[str], str]) -> list[str]:
     for folders in _places(tree, group):
         folders = [folder for folder in folders if folder in tree.named]
         if any(key(name) in tree.named[folder] for folder in folders for name in group.names):
@@ -78,27 +88,45 @@ def _home(tree: Tree, group: Group, key: Callable[[str], str]) -> list[str]:
     return []
 
 
-def _places(tree: Tree, group: Group) -> Iterator[list[str]]:
+def _places(tree: Tree, group: _Group) -> Iterator[list[str]]:
     """The stated folder, then ever shorter ends of it under the folder itself and under its twins."""
     if group.recorded:
         stated = os.path.normpath(os.path.join(group.folder, group.recorded))
         if os.path.isfile(os.path.join(stated, group.names[0])):
             tree.include(stated)
         yield [stated]
-    own = group.folder.split(os.sep)
-    twins = tree.twins(group.folder)
-    # A mirror differs in one part of its path, as images/val does from labels/val.
-    changes = {twin: set(twin.split(os.sep)).difference(own) for twin in twins}
-    twins = [twin for twin in twins if not any(tree.says(part, LABEL_WORDS) for part in changes[twin])]
-    mirrors = [twin for twin in twins if len(changes[twin]) == 1 and twin.count(os.sep) == len(own) - 1]
-    titled = tree.twins(os.path.join(group.folder, group.title)) if split_named_in(group.title) else []
-    near = [mirrors, [group.folder]] if tree.says(group.folder, LABEL_WORDS) else [[group.folder], mirrors]
-    bases = [[folder for folder in titled if not tree.says(folder, LABEL_WORDS)], *near, twins]
+    mirrors, twins = _twins(tree, group.folder)
+    bases = (
+        [mirrors, [group.folder], twins] if tree.says(group.folder, LABEL_WORDS) else [[group.folder], mirrors, twins]
+    )
+    holders = tree.folders_with.get(name_key(group.names[0]), []) if group.title else []
+    if (
+        tree.says(group.folder, LABEL_WORDS)
+        and group.folder in holders
+        and not all(tree.says(own, LABEL_WORDS) for own in holders)
+    ):
+        bases[1] = []  # namesakes beside annotations/instances.json are its masks
+    if split_named_in(group.title):
+        titled = tree.twins(os.path.join(group.folder, group.title))
+        bases.insert(0, [folder for folder in titled if not tree.says(folder, LABEL_WORDS)])
     parts = [part for part in path_parts(group.recorded) if part != ".."]
     for start in range(len(parts)):
         for folders in (*bases, [tree.root]):
             yield [os.path.join(folder, *parts[start:]) for folder in folders]
     yield from bases
+
+
+def _twins(tree: Tree, folder: str) -> tuple[list[str], list[str]]:
+    """First those that differ in one part of their path, as images/val does from labels/val, and then the others."""
+    mirrors, others = [], []
+    for twin in tree.twins(folder):
+        ours, theirs = folder.split(os.sep), twin.split(os.sep)
+        changed = [part for own, part in zip(ours, theirs, strict=False) if own != part]
+        if len(ours) == len(theirs) and len(changed) == 1 and LABEL_WORDS.isdisjoint(words(changed[0])):
+            mirrors.append(twin)
+        elif not tree.says(twin, LABEL_WORDS):
+            others.append(twin)
+    return mirrors, others
 
 
 def _look_up(tree: Tree, folders: list[str], names: Iterable[str], key: Callable[[str], str]) -> Matches:
@@ -116,17 +144,14 @@ def _spelled_like(name: str, pictures: list[str]) -> list[str]:
     return [picture for picture in pictures if base_name(picture).startswith(name)] or pictures
 
 
-def _converted(tree: Tree, group: Group, home: list[str], found: Matches, taken: set[str]) -> Matches:
+def _converted(tree: Tree, group: _Group, home: list[str], found: Matches, taken: set[str]) -> Matches:
     home = home or _home(tree, group, stem_key)
-    siblings = _look_up(tree, home, filter(is_picture, found), stem_key).values()
-    if any(not taken.issuperset(own) for own in siblings):  # here a second suffix marks a mask, and no conversion
-        return {}
     lacking = [name for name in group.names if name not in found and is_picture(name)]
     others = _look_up(tree, home, lacking, stem_key)
-    return {name: own for name, own in others.items() if taken.isdisjoint(own) and not any(map(tree.is_mask, own))}
+    return {name: own for name, own in others.items() if taken.isdisjoint(own) and not any(map(tree.may_be_mask, own))}
 
 
-def _elsewhere(tree: Tree, group: Group, found: Matches, taken: set[str], *, same_split: bool) -> Matches:
+def _elsewhere(tree: Tree, group: _Group, found: Matches, taken: set[str], *, same_split: bool) -> Matches:
     source = os.path.join(group.folder, group.title)
     subject = set(tree.subject(source))
     last = path_parts(group.recorded)[-1:]
@@ -164,6 +189,8 @@ def _elsewhere(tree: Tree, group: Group, found: Matches, taken: set[str], *, sam
     for name in group.names:
         key = name_key(name)
         if name not in found:
-            folders = (own for own in tree.folders_with.get(key, ()) if not tree.is_mask(tree.named[own][key][0]))
+            folders = (
+                own for own in tree.folders_with.get(key, ()) if not all(map(tree.may_be_mask, tree.named[own][key]))
+            )
             more |= _look_up(tree, choose(*folders), [name], name_key)
     return more

@@ -4,9 +4,9 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from contextlib import suppress
 from typing import TypeVar
 
 from ssd_detector.data.images import fingerprint
@@ -52,16 +52,31 @@ def splits_of_paths(paths: Sequence[Sequence[str]]) -> list[str | None]:
 
 def copies(paths: Iterable[str]) -> dict[str, str]:
     """For each file that has the same content as others among ``paths``, the one of them with the first stem."""
-    status = {path: os.stat(path) for path in paths if os.path.exists(path)}
-    sizes = Counter(own.st_size for own in status.values())
-    first_link: dict[tuple[int, int], str] = {}
-    read = cache(fingerprint)
-    groups = defaultdict(list)
-    for path, own in status.items():
-        if sizes[own.st_size] > 1 and os.access(path, os.R_OK):
-            groups[read(first_link.setdefault((own.st_dev, own.st_ino), path) if own.st_ino else path)].append(path)
-    firsts = [(min(group, key=file_stem), group) for group in groups.values() if len(group) > 1]
-    return {path: first for first, group in firsts for path in group}
+    links = defaultdict(list)  # a file is read once, however many links it has
+    sizes = {}
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            links[(status.st_dev, status.st_ino) if status.st_ino else path].append(path)
+            sizes[path] = status.st_size
+    groups = [list(links.values())]
+    settled = []
+    for key in (sizes.get, _last_bytes, fingerprint):  # each costs more, and is asked of fewer files
+        alike = defaultdict(list)
+        for index, group in enumerate(groups):
+            for names in group:
+                with suppress(OSError):  # such a file is named when it is read
+                    alike[index, key(names[0])].append(names)
+        settled += [group[0] for group in alike.values() if len(group) == 1]
+        groups = [group for group in alike.values() if len(group) > 1]
+    settled += [[path for names in group for path in names] for group in groups]
+    return {path: first for same in settled if len(same) > 1 for first in [min(same, key=file_stem)] for path in same}
+
+
+def _last_bytes(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 32, 0))
+        return file.read(32)
 
 
 def hold_out(items: Sequence[Item], path: Callable[[Item], str]) -> tuple[list[Item], list[Item]]:

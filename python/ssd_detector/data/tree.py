@@ -3,9 +3,11 @@
 import os
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
 from ssd_detector.data.images import IMAGE_SUFFIXES
 from ssd_detector.data.names import (
+    KIND_WORDS,
     LABEL_WORDS,
     MASK_WORDS,
     PICTURE_WORDS,
@@ -33,7 +35,8 @@ class Tree:
         self.neighbours: set[str] = set()  # picture folders outside root that no file has named
         self.parts = cache(self._parts)
         self._by_suffix: dict[str, set[str]] = defaultdict(set)
-        self._by_subject: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._by_subject: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        self._with_namesakes: set[str] = set()
         self._walked: set[str] = set()
         self.include(root)
 
@@ -54,7 +57,9 @@ class Tree:
     def look_beside(self, annotation_suffix: str) -> None:
         """Where the root holds annotations but no photographs, add the pictures of its parent."""
         parent = os.path.dirname(self.root)
-        if os.path.dirname(parent) == parent or not all(map(self.is_mask, self.files(*IMAGE_SUFFIXES))):
+        if os.path.dirname(parent) == parent or not all(
+            self.may_be_mask(file) for own in self.pictures.values() for file in own
+        ):
             return
         files = [file for file in walk(parent).files if not is_under(file, self.root)]
         # A folder with annotations of its own is another data set.
@@ -71,11 +76,14 @@ class Tree:
                 folder = file.rpartition(os.sep)[0]
                 if folder not in self.pictures:
                     self.pictures[folder], self.named[folder] = [], {}
-                    self._by_subject[self.subject(folder)].append(folder)
+                    for place in (folder, *map(str, Path(folder).parents[: len(self.parts(folder))])):
+                        self._by_subject[self.subject(place)].add(place)
                 self.pictures[folder].append(file)
                 for key in name_key(file), stem_key(file):
                     if key not in self.named[folder]:
                         self.folders_with[key].append(folder)
+                    else:
+                        self._with_namesakes.add(folder)
                     self.named[folder].setdefault(key, []).append(file)
             self._by_suffix[kind].add(file)
 
@@ -90,20 +98,21 @@ class Tree:
     def says(self, path: str, vocabulary: set[str]) -> bool:
         return any(not vocabulary.isdisjoint(words(part)) for part in self.parts(path))
 
-    def is_mask(self, picture: str) -> bool:
-        """Masks are never JPEG files, and lie in folders named for masks or labels."""
-        return suffix(picture) not in (".jpg", ".jpeg") and self.says(
-            os.path.dirname(picture), MASK_WORDS | LABEL_WORDS
-        )
+    def may_be_mask(self, picture: str) -> bool:
+        """Masks are never JPEG files. They lie beside their namesakes, or in folders named for masks or labels."""
+        folder = os.path.dirname(picture)
+        is_class = os.path.dirname(folder).lower().endswith("images")  # as images/masks is
+        is_named = not is_class and self.says(folder, MASK_WORDS | LABEL_WORDS)
+        return suffix(picture) not in (".jpg", ".jpeg") and (is_named or folder in self._with_namesakes)
 
     def subject(self, path: str) -> tuple[str, ...]:
         """A path's words, without those that only say which kind of file it holds."""
         own = (word for part in path_parts(path) for word in words(part))
-        return tuple(canonical_name(word) or word for word in own if word not in PICTURE_WORDS | LABEL_WORDS)
+        return tuple(canonical_name(word) or word for word in own if word not in KIND_WORDS)
 
     def twins(self, path: str) -> list[str]:
-        """The picture folders with the same subject, as ``images/val`` and ``val_images`` are for ``labels/val``."""
-        return [folder for folder in self._by_subject.get(self.subject(path), ()) if folder != path]
+        """The folders over pictures that have its subject, as ``images/val`` has that of ``labels/val``."""
+        return sorted(self._by_subject.get(self.subject(path), set()) - {path})
 
 
 def is_under(path: str, folder: str) -> bool:

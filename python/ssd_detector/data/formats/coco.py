@@ -92,7 +92,7 @@ def _read_file(path: str, tree: Tree, listing: Listing, reserved: Callable[[], l
 
 def _without_outline(record: dict[str, Any]) -> dict[str, Any]:
     """Outlines are most of a real file. Dropping each as it is parsed keeps them from ever being in memory together."""
-    if "segmentation" in record and record.get("bbox"):
+    if "segmentation" in record and _has_box(record):
         del record["segmentation"]
     return record
 
@@ -155,9 +155,13 @@ def _category_name(category: dict[str, Any]) -> str:
     return name
 
 
+def _has_box(record: dict[str, Any]) -> bool:
+    return record.get("bbox") not in (None, [], [0, 0, 0, 0])
+
+
 def _read_box(record: dict[str, Any], name: str) -> Box:
     try:
-        x, y, width, height = map(float, record.get("bbox") or _polygon_bounds(record))
+        x, y, width, height = map(float, record["bbox"] if _has_box(record) else _polygon_bounds(record))
     except (TypeError, ValueError):
         raise ValueError(f"annotation {record.get('id')} has bbox {record.get('bbox')!r}, not four numbers") from None
     if record.get("bbox_mode") == 0:  # detectron2's mark for corners
@@ -187,10 +191,10 @@ def _has_corners(boxes: dict[int | str, list[Box]], images: dict[int | str, Any]
 
 
 def _polygon_bounds(record: dict[str, Any]) -> tuple[float, ...]:
-    """The bbox of a record that has none. Without a polygon either it is NaN, and is named and left out later."""
+    """The bbox of a record that has none. Without a polygon either it is empty, and is named and left out later."""
     polygons = record.get("segmentation")
     if not isinstance(polygons, list) or not any(polygons):
-        return (nan,) * 4
+        return (0,) * 4
     xs, ys = ([value for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
     return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 

@@ -1,15 +1,16 @@
 """YOLO data as Darknet lays it out, and the splits of any YOLO data."""
 
 import os
-from collections import defaultdict
+import re
 from collections.abc import Mapping
 from functools import cache, partial
 
 from ssd_detector.data.formats.stated_paths import follow, include_with_labels
-from ssd_detector.data.formats.yolo_labels import NAME_FILES, Labels, find_label_files, read_names
+from ssd_detector.data.formats.yolo_labels import Labels, find_label_files
+from ssd_detector.data.formats.yolo_names import find_name_lists, read_names
 from ssd_detector.data.formats.yolo_rows import has_rows
-from ssd_detector.data.listing import BrokenFileError, Entry, Listing, read_bytes, read_lines
-from ssd_detector.data.names import PICTURE_WORDS, file_stem, is_picture, name_key, suffix, words
+from ssd_detector.data.listing import UNLISTED, BrokenFileError, Entry, Listing, read_bytes, read_lines
+from ssd_detector.data.names import by_folder, file_stem, is_picture, suffix
 from ssd_detector.data.options import DataOptions
 from ssd_detector.data.splits import canonical_name, split_named_in
 from ssd_detector.data.tree import Tree, is_under
@@ -18,9 +19,8 @@ from ssd_detector.errors import UserError
 
 def find(tree: Tree) -> list[str]:
     settings = [file for file in tree.files(".data") if "names" in _read_settings(file)]
-    labels = [file for own in find_label_files(tree).values() for file in own]
-    names = [file for file in tree.files(".txt") if name_key(file) in NAME_FILES] + tree.files(".names", ".labels")
-    return settings + (labels + names if labels else [])
+    labels = find_label_files(tree)
+    return settings + (labels + find_name_lists(tree) if labels else [])
 
 
 def read(tree: Tree, files: list[str], options: DataOptions) -> Listing:
@@ -101,18 +101,13 @@ def read_splits(
         listing.split_by_folder(tree, labels.entries(_labelled_folders(labels)))
         return listing
     listing.states_train = True
-    listing.left_out |= {file: "is in no split" for pair in labels.files.items() for file in pair}
+    listing.left_out |= {file: UNLISTED for pair in labels.files.items() for file in pair}
     home = os.path.dirname(path)
-    if home != tree.root and not any(
-        is_under(home, place) or not is_under(place, home) for place in filter(None, found)
-    ):
-        lists_only = all(os.path.isfile(place) for place in filter(None, found))
-        outside = [file for file in labels.files.values() if not is_under(file, home)]
-        if outside and not lists_only:
-            raise BrokenFileError(
-                path,
-                f"describes only its own folder, but {outside[0]} labels a picture too; name one data set",
-            )
+    outside = [file for file in labels.files.values() if is_under(file, tree.root) and not is_under(file, home)]
+    if outside and all(os.path.isdir(place) and is_under(place, home) for place in filter(None, found)):
+        raise BrokenFileError(
+            path, f"describes its own folder, but {outside[0]} labels a picture too; name one data set"
+        )
     return listing
 
 
@@ -134,19 +129,13 @@ def _picture_folders(place: str) -> set[str]:
 
 def _labelled_folders(labels: Labels) -> list[str]:
     """The pictures of folders with labels. A folder without any may hold previews, which are full of objects."""
-    tree, kept = labels.tree, []
-    by_split: dict[str | None, int] = defaultdict(int)
-    for picture in labels.files:
-        by_split[split_named_in(*tree.parts(picture.rpartition(os.sep)[0]))] += 1
+    tree, labelled = labels.tree, by_folder(labels.files)
+    splits = {split_named_in(*tree.parts(folder)) for folder in labelled}
+    kept = []
     for folder, pictures in tree.pictures.items():
         parts = tree.parts(folder)
-        among_labelled = parts and by_split[split_named_in(*parts)] and PICTURE_WORDS.issuperset(words(parts[0]))
-        unfinished = {"unlabeled", "unlabelled", "todo"}.intersection(words(os.path.basename(folder)))
-        if (
-            any(picture in labels.files for picture in pictures)
-            or not labels.files
-            or (among_labelled and len(parts) > 1 and not unfinished and folder not in tree.neighbours)
-        ):
+        is_within_images = len(parts) > 1 and parts[0].lower() == "images" and split_named_in(*parts) in splits
+        if folder in labelled or (is_within_images and not re.search("unlabel|todo", parts[-1], re.IGNORECASE)):
             kept += pictures
         elif folder not in tree.neighbours:
             labels.listing.warn(folder, "has pictures but no label file; left out", pictures)

@@ -8,6 +8,7 @@ from typing import Any
 
 from lxml import etree
 
+from ssd_detector.data.formats.voc_lists import lists_by_year, read_lists
 from ssd_detector.data.listing import (
     Annotation,
     Box,
@@ -16,13 +17,19 @@ from ssd_detector.data.listing import (
     Listing,
     is_set,
     read_bytes,
-    read_lines,
-    split_by_file,
 )
-from ssd_detector.data.names import clean_name, file_stem, is_picture, name_key, path_parts, stem_key, suffix, words
+from ssd_detector.data.names import (
+    by_folder,
+    clean_name,
+    file_stem,
+    is_picture,
+    name_key,
+    path_parts,
+    stem_key,
+    suffix,
+)
 from ssd_detector.data.options import DataOptions
-from ssd_detector.data.pairing import Group, pair
-from ssd_detector.data.splits import canonical_name, split_named_in
+from ssd_detector.data.pairing import pair_files
 from ssd_detector.data.tree import Tree, is_under
 
 _PARSER = etree.XMLParser(remove_comments=True, remove_blank_text=True, collect_ids=False)
@@ -35,14 +42,17 @@ def find(tree: Tree) -> list[str]:
 
 
 def read(tree: Tree, files: list[str], options: DataOptions) -> Listing:
-    years = _lists_by_year(tree, files)
-    listing = Listing("voc", states_train=bool(years))
+    listing = Listing("voc")
+    if not tree.pictures:
+        tree.include(os.path.join(os.path.dirname(tree.root), "ImageSets"))
     tree.look_beside(".xml")
     entries = _pair(tree, files, listing)
+    years = lists_by_year(tree, entries)
+    listing.states_train = bool(years)
     listing.split_by_folder(tree, [own for own in entries if not any(is_under(own.source, year) for year in years)])
     splits = defaultdict(list, {name: own() for name, own in listing.splits.items()})
     for year, lists in years.items():
-        for name, chosen in _listed(
+        for name, chosen in read_lists(
             tree, lists, [own for own in entries if is_under(own.source, year)], listing
         ).items():
             splits[name] += chosen
@@ -52,7 +62,7 @@ def read(tree: Tree, files: list[str], options: DataOptions) -> Listing:
 
     # A picture without XML may be full of objects that nobody has labelled yet, so it is no background picture.
     known = {*map(stem_key, files), *(stem_key(entry.image) for entry in entries)}
-    for folder in {entry.image.rpartition(os.sep)[0]: None for entry in entries}:
+    for folder in by_folder(entry.image for entry in entries):
         for picture in tree.pictures[folder]:
             if stem_key(picture) not in known and name_key(picture) not in known:
                 listing.warn(picture, "has no XML file (one without objects makes a background picture); left out")
@@ -130,12 +140,12 @@ def _pair(tree: Tree, files: list[str], listing: Listing) -> list[Entry]:
         if any(suffix(own) != ".jpg" for folder in tree.folders_with.get(key, ()) for own in tree.named[folder][key]):
             recorded = _recorded(file, "filename")
             names[file] = stem + suffix(recorded) if is_picture(recorded) and not is_picture(stem) else stem
-    found = _pair_names(tree, names)
+    found = pair_files(tree, names)
     for retry in (file_stem, partial(_recorded, tag="filename")):
         taken = {picture for own in found.values() for picture in own}
         lacking = {file: name for file in files if not found[file] and (name := retry(file)) != names[file]}
-        free = _pair_names(tree, lacking).items()
-        found |= {file: own for file, own in free if taken.isdisjoint(own) and not any(map(tree.is_mask, own))}
+        free = pair_files(tree, lacking).items()
+        found |= {file: own for file, own in free if taken.isdisjoint(own) and not any(map(tree.may_be_mask, own))}
 
     entries = []
     for file, pictures in found.items():
@@ -145,94 +155,3 @@ def _pair(tree: Tree, files: list[str], listing: Listing) -> list[Entry]:
         if picture := listing.only(file, names[file], pictures):
             entries.append(Entry(picture, file, partial(read_annotation, file)))
     return entries
-
-
-def _pair_names(tree: Tree, names: dict[str, str]) -> dict[str, list[str]]:
-    by_folder: dict[str, list[str]] = defaultdict(list)
-    for file in names:
-        by_folder[file.rpartition(os.sep)[0]].append(file)
-    matches = pair(tree, [Group(folder, [names[file] for file in own]) for folder, own in by_folder.items()])
-    return {
-        file: found.get(names[file], []) for own, found in zip(by_folder.values(), matches, strict=True) for file in own
-    }
-
-
-def _lists_by_year(tree: Tree, files: list[str]) -> dict[str, list[str]]:
-    """The lists of splits, by the folder that they divide: ImageSets/Main, ImageSets, or else files like train.txt."""
-    if not tree.pictures:
-        tree.include(os.path.join(os.path.dirname(tree.root), "ImageSets"))
-    main, loose, named = (defaultdict[str, list[str]](list) for _ in range(3))
-    folders = {os.path.dirname(file) for file in files}
-    for file in tree.files(".txt"):
-        parts = file.split(os.sep)
-        if [part.lower() for part in parts[-3:-1]] == ["imagesets", "main"]:
-            main[os.sep.join(parts[:-3])].append(file)
-        elif parts[-2].lower() == "imagesets":
-            loose[os.sep.join(parts[:-2])].append(file)
-        elif canonical_name("".join(word for word in words(file_stem(file)) if word != "list")):
-            year = os.path.dirname(file)
-            if stem_key(file) not in tree.named.get(year, ()) and "imagesets" not in map(str.lower, parts):
-                named[year if any(is_under(own, year) for own in folders) else os.path.dirname(year)].append(file)
-    return {year: lists for year, lists in (loose | main or named).items() if any(is_under(f, year) for f in folders)}
-
-
-def _listed(tree: Tree, lists: list[str], entries: list[Entry], listing: Listing) -> dict[str, list[Entry]]:
-    by_stem: dict[str, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        for stem in {stem_key(entry.source), stem_key(entry.image)}:
-            by_stem[stem].append(entry)
-
-    def named_by(line: str, file: str) -> list[Entry]:
-        for path in line, line.rsplit(maxsplit=1)[0], line.split()[0]:  # a flag or a second path may follow
-            found = by_stem.get(stem_key(path) if is_picture(path) or suffix(path) == ".xml" else name_key(path), [])
-            if found:
-                break
-        folders = [part for part in path_parts(path)[:-1] if part != ".."]
-        if len(found) > 1 or (found and folders):
-            found = _in_folders(found, folders)
-        if len({entry.image for entry in found}) > 1:
-            raise BrokenFileError(file, f"{line} could be {found[0].image} or {found[1].image}; add its folder")
-        return found
-
-    # Lists such as cat_train.txt flag every picture of a split. They count only where the split has no list itself.
-    listing.described_by.update(lists)
-    flagged = [file for file in lists if "_" in file_stem(file) and _has_flags(file)]
-    by_name = split_by_file(tree, [file for file in lists if file not in flagged])
-    plain = {*by_name, *(["train"] if "trainval" in by_name else [])}
-    for file in flagged:
-        if (name := split_named_in(file_stem(file).rpartition("_")[2])) and name not in plain:
-            by_name.setdefault(name, []).append(file)
-    splits: dict[str, list[Entry]] = defaultdict(list)
-    for name, files in by_name.items():
-        for file in files:
-            found = {line: named_by(line, file) for line in read_lines(file) if line}
-            if found and not any(found.values()):
-                listing.warn(file, f"none of its {len(found)} pictures has an XML file; left out")
-                continue
-            for line, own in found.items():
-                if own:
-                    splits[name] += own
-                else:
-                    listing.warn(file, f"{line} has no XML file and picture; left out")
-    listed = {entry.source for own in splits.values() for entry in own}
-    if unlisted := [entry for entry in entries if entry.source not in listed]:
-        message = f"its lists omit {len(unlisted)} XML file(s), such as {unlisted[0].source}; left out"
-        listing.warn(os.path.dirname(lists[0]), message)
-        listing.left_out |= {file: "is in no list of a split" for entry in unlisted for file in entry[:2]}
-    return splits
-
-
-def _in_folders(entries: list[Entry], folders: list[str]) -> list[Entry]:
-    """The entries in the longest end of a listed path. A bare name means the one that is in no subfolder."""
-    for start in range(len(folders)):
-        end = os.sep + os.path.join(*folders[start:])
-        if found := [own for own in entries if any(os.path.dirname(file).endswith(end) for file in own[:2])]:
-            return found
-    if folders and os.path.isdir(os.path.normpath(os.path.join(entries[0].source, "..", "..", folders[-1]))):
-        return []  # the listed folder is there, and lacks this file
-    depth = min(entry.source.count(os.sep) for entry in entries)
-    return [entry for entry in entries if entry.source.count(os.sep) == depth]
-
-
-def _has_flags(file: str) -> bool:
-    return all(line.split()[1:][-1:] in (["-1"], ["0"], ["1"]) for line in read_lines(file)[:100] if line)

@@ -7,7 +7,7 @@ import yaml
 
 from ssd_detector.data.formats.darknet import only_nearest, read_splits
 from ssd_detector.data.formats.stated_paths import follow
-from ssd_detector.data.formats.yolo_labels import read_names
+from ssd_detector.data.formats.yolo_names import read_names
 from ssd_detector.data.listing import BrokenFileError, Listing, read_bytes
 from ssd_detector.data.names import clean_name, stem_key
 from ssd_detector.data.options import DataOptions
