@@ -65,7 +65,8 @@ def multiclass_nms(
         raise ValueError(f"ONNX has no Soft-NMS, so soft={soft!r} cannot be exported")
     boxes, scores = _as_float(boxes), op.Transpose(_as_float(scores), perm=[0, 2, 1])  # [B, C, P]
     classes = op.Shape(scores, start=1, end=2)
-    scores = op.Where(op.Greater(scores, score_threshold), scores, _OUT)
+    passing = op.And(op.Greater(scores, score_threshold), op.Not(op.IsNaN(scores)))  # OpenVINO takes NaN for greater
+    scores = op.Where(passing, scores, _OUT)
     if best_class_only:
         scores = _only_best(scores, 1, axis=1)
     if top_k is not None:
