@@ -13,8 +13,8 @@ from tyro.conf import OmitArgPrefixes, Positional
 
 from ssd_detector.cli.tables import print_table
 from ssd_detector.data import DataOptions, Dataset, Sample, check
-from ssd_detector.data.images import load_image
-from ssd_detector.drawing.sheets import contact_sheet, is_our_picture, labelled_tile, save_picture
+from ssd_detector.data.images import has_drawn_comment, load_image
+from ssd_detector.drawing.sheets import contact_sheet, labelled_tile, save_picture
 from ssd_detector.errors import UserError, printable
 
 _SHOWN = 100  # lines of each list; --json has them all
@@ -46,7 +46,7 @@ def run(options: Options) -> int:
     sheet = options.sheet and options.sheet.expanduser()
     if sheet and sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise UserError(f"--sheet must name a .jpg or .png file, got {sheet}")
-    if sheet and os.path.lexists(sheet) and not is_our_picture(sheet):
+    if sheet and os.path.lexists(sheet) and not has_drawn_comment(sheet):
         raise UserError(f"{sheet} exists and was not drawn by ssd; name another file")
     dataset = check(options.data, **asdict(options.reading))
     if options.json:

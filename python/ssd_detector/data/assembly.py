@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ssd_detector.data.dataset import Dataset, Problem, Sample
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.data.inspection import Inspected, inspect_all
 from ssd_detector.data.listing import UNLISTED, BrokenFileError, Entry, Listing
 from ssd_detector.data.names import is_picture
@@ -169,10 +170,13 @@ def _account(tree: Tree, listing: Listing, used: set[str]) -> dict[str, str]:
     pictures = (file for folder, own in tree.pictures.items() if is_under(folder, tree.root) for file in own)
     reasons |= dict.fromkeys(pictures, "no annotation or split names it")
     reasons |= dict.fromkeys(tree.files(*_OTHER_PICTURES), "is in a picture format that is not read")
-    reasons |= dict.fromkeys(tree.drawings, "is a drawing by ssd") | tree.unreadable | listing.left_out
+    reasons |= tree.unreadable | listing.left_out
     named = (own for own in listing.problems if own.file in reasons and own.message.endswith("; left out"))
     reasons |= {problem.file: problem.message.removesuffix("; left out") for problem in named}
     left_out = {file: reasons[file] for file in sorted(reasons.keys() - used)}
+    left_out |= dict.fromkeys(
+        [*tree.drawings, *filter(has_drawn_comment, filter(is_picture, left_out))], "is a drawing by ssd"
+    )
     if unlisted := [file for file, reason in left_out.items() if reason == UNLISTED and is_picture(file)]:
         listing.warn(unlisted[0], f"is labelled but in no split, like {len(unlisted) - 1} other picture(s); left out")
     return left_out

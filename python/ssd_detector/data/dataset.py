@@ -4,7 +4,6 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ssd_detector.data.images import UnreadableImageError, fingerprint, read_header
+from ssd_detector.data.images import fingerprint, has_drawn_comment
 from ssd_detector.data.options import DataOptions
 from ssd_detector.data.splits import canonical_name
 from ssd_detector.errors import UserError, printable
@@ -177,11 +176,8 @@ class Dataset:
 
     def holds(self, path: str | os.PathLike[str]) -> bool:
         """Whether writing to ``path`` would replace one of the data set's files, under whatever name."""
-        if not os.path.isfile(path):
+        if not os.path.isfile(path) or has_drawn_comment(path):
             return False
-        with suppress(UnreadableImageError):
-            if read_header(path).is_drawing:
-                return False
         target = os.stat(path)
         images = (sample.image for own in self.splits.values() for sample in own)
         files: Iterable[str | Path] = self.files or images

@@ -47,12 +47,11 @@ class UnreadableImageError(UserError):
 
 
 class Header(NamedTuple):
-    """A picture's upright size, its EXIF orientation from 1 to 8, and whether it carries ``DRAWN_COMMENT``."""
+    """A picture's upright size, and its EXIF orientation from 1 to 8."""
 
     width: int
     height: int
     orientation: int
-    is_drawing: bool
 
 
 def load_image(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Image.Image:
@@ -78,10 +77,9 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Describe a file that is whole, without decoding it where the format allows."""
     with _opened(path) as (image, file):
-        drawn = image.info.get("comment", image.info.get("Comment")) in (DRAWN_COMMENT, DRAWN_COMMENT.encode())
         if image.format == "TIFF":
             orientation = _orientation(image)
-            return Header(*_decode(image, file).size, orientation, drawn)
+            return Header(*_decode(image, file).size, orientation)
         size = image.size
         if image.format in ("JPEG", "MPO"):
             file.seek(-len(_JPEG_END), os.SEEK_END)
@@ -96,12 +94,20 @@ def read_header(path: str | os.PathLike[str]) -> Header:
             image.load()
         orientation = _orientation(image)
         width, height = size[::-1] if orientation in SIDEWAYS else size
-        return Header(width, height, orientation, drawn)
+        return Header(width, height, orientation)
 
 
 def probe_image(path: str | os.PathLike[str]) -> tuple[int, int]:
     """The upright (width, height) of a file that is whole."""
     return read_header(path)[:2]
+
+
+def has_drawn_comment(path: str | os.PathLike[str]) -> bool:
+    """Whether we drew this file, so that it belongs to no data set and may be replaced."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return DRAWN_COMMENT.encode() in file.read(512)
 
 
 def fingerprint(path: str | os.PathLike[str]) -> str:

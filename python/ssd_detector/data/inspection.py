@@ -73,8 +73,6 @@ def inspect(entry: Entry, options: DataOptions) -> Outcome:
         annotation = entry.read()
         if header is None:
             return None, problems
-        if header.is_drawing and not annotation.boxes:
-            return None, [Problem(entry.image, "is a drawing by ssd; left out")]
         return _usable_boxes(entry, annotation, header, options, problems), problems
     except BrokenFileError as error:
         return None, [*problems, error.problem]

@@ -9,6 +9,7 @@ from ssd_detector.data.formats.stated_paths import follow, include_with_labels
 from ssd_detector.data.formats.yolo_labels import Labels, find_label_files
 from ssd_detector.data.formats.yolo_names import find_name_lists, read_names
 from ssd_detector.data.formats.yolo_rows import has_rows
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.data.listing import UNLISTED, BrokenFileError, Entry, Listing, read_bytes, read_lines
 from ssd_detector.data.names import by_folder, file_stem, is_picture, suffix
 from ssd_detector.data.options import DataOptions
@@ -137,7 +138,7 @@ def _labelled_folders(labels: Labels) -> list[str]:
         is_within_images = len(parts) > 1 and parts[0].lower() == "images" and split_named_in(*parts) in splits
         if folder in labelled or (is_within_images and not re.search("unlabel|todo", parts[-1], re.IGNORECASE)):
             kept += pictures
-        elif folder not in tree.neighbours:
+        elif folder not in tree.neighbours and not all(map(has_drawn_comment, pictures)):
             labels.listing.warn(folder, "has pictures but no label file; left out", pictures)
     return kept
 

@@ -9,6 +9,7 @@ from typing import Any
 from lxml import etree
 
 from ssd_detector.data.formats.voc_lists import lists_by_year, read_lists
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.data.listing import (
     Annotation,
     Box,
@@ -64,7 +65,7 @@ def read(tree: Tree, files: list[str], options: DataOptions) -> Listing:
     known = {*map(stem_key, files), *(stem_key(entry.image) for entry in entries)}
     for folder in by_folder(entry.image for entry in entries):
         for picture in tree.pictures[folder]:
-            if stem_key(picture) not in known and name_key(picture) not in known:
+            if stem_key(picture) not in known and name_key(picture) not in known and not has_drawn_comment(picture):
                 listing.warn(picture, "has no XML file (one without objects makes a background picture); left out")
     return listing
 

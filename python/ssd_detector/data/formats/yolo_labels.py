@@ -9,6 +9,7 @@ from itertools import islice
 
 from ssd_detector.data.formats.yolo_names import ClassNames, find_name_lists
 from ssd_detector.data.formats.yolo_rows import has_rows, read_labels, refuse_doubtful_polygons
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.data.listing import Annotation, BrokenFileError, Entry, Listing, read_bytes, read_lines
 from ssd_detector.data.names import MASK_WORDS, by_folder, file_stem, stem_key, suffix, words
 from ssd_detector.data.pairing import pair_files, pair_paths
@@ -83,7 +84,7 @@ class Labels:
         entries = []
         for folder, own in by_folder(pictures).items():
             bare = [picture for picture in own if picture not in self.files]
-            derived = self._derived(folder, bare)
+            derived = self._derived(folder, bare).union(filter(has_drawn_comment, bare))
             self.listing.left_out |= dict.fromkeys(derived, "is a mask or a copy of a labelled picture")
             if len(bare) > len(derived):
                 self._refuse_strays(
