@@ -76,7 +76,7 @@ class Call final : public Arguments, public Context {
     const py::object value = find(name);
     if (value.is_none()) return {};
     const DLTensor given = describe(value);
-    if (dlpack::is_contiguous_int64(given)) return dlpack::view_of(given);
+    if (dlpack::is_contiguous_int64(given)) return view_of(given);
     return view(temporaries_.emplace_back(value.attr("long")().attr("contiguous")()));
   }
 
@@ -92,7 +92,7 @@ class Call final : public Arguments, public Context {
     return {rows, starts.data()};
   }
 
-  View view(py::handle tensor) { return dlpack::view_of(describe(tensor)); }
+  View view(py::handle tensor) { return view_of(describe(tensor)); }
 
   template <class Result, class Args>
   Result run(Result (*Kernels::*kernel)(const Args&, Context&), const Args& args) {
@@ -120,8 +120,16 @@ class Call final : public Arguments, public Context {
  private:
   py::object find(const char* name) const {
     PyObject* key = Runtime::instance->interned(name);
-    if (PyObject* value = PyDict_GetItemWithError(keywords_.ptr(), key)) return py::reinterpret_borrow<py::object>(value);
+    if (PyObject* value = PyDict_GetItemWithError(keywords_.ptr(), key))
+      return py::reinterpret_borrow<py::object>(value);
     return py::getattr(arguments_, key);
+  }
+
+  static View view_of(const DLTensor& tensor) {
+#ifdef SSD_WITH_PTX_RUNNER
+    ptx::admit(dlpack::view_of(tensor));
+#endif
+    return dlpack::view_of(tensor);
   }
 
   DLTensor describe(py::handle tensor) {
@@ -136,9 +144,6 @@ class Call final : public Arguments, public Context {
     } else if (type != device_type_ || (type != kDLCPU && index != device)) {
       throw py::value_error(py::str("tensors are on {} and {}").format(first_.attr("device"), tensor.attr("device")));
     }
-#ifdef SSD_WITH_PTX_RUNNER
-    ptx::admit(dlpack::view_of(described));
-#endif
     return described;
   }
 

@@ -1,4 +1,4 @@
-// Everything that needs the CUDA runtime or PTX.
+// Everything that needs the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -24,18 +24,6 @@ template <class T>
 SSD_DEVICE T& shared() {
   __shared__ T storage;
   return storage;
-}
-
-SSD_DEVICE float half_to_float(uint16_t bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-SSD_DEVICE uint16_t float_to_half(float value) {
-  uint16_t bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
 }
 
 // One op's use of the GPU. Its tensors' device is current for as long as this lives.

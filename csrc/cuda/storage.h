@@ -2,6 +2,9 @@
 // type is a branch that all threads take alike, not a template parameter, which keeps the build short.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include <type_traits>
 
 #include "core/box.h"
@@ -10,22 +13,18 @@
 
 namespace ssd::cuda {
 
-struct Half {
-  uint16_t bits;
-  Half() = default;
-  SSD_DEVICE explicit Half(float value) : bits(float_to_half(value)) {}
-  SSD_DEVICE operator float() const { return half_to_float(bits); }
+// One of CUDA's 16-bit types, converting through float alone. On its own it also converts to every integer, which
+// makes its conversion to double ambiguous.
+template <class Native>
+struct Narrow {
+  Native value;
+  Narrow() = default;
+  SSD_DEVICE explicit Narrow(float wide) : value(wide) {}
+  SSD_DEVICE operator float() const { return value; }
 };
 
-struct BFloat16 {
-  uint16_t bits;
-  BFloat16() = default;
-  SSD_DEVICE explicit BFloat16(float value) {
-    const unsigned wide = __float_as_uint(value);
-    bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // to nearest, ties to even
-  }
-  SSD_DEVICE operator float() const { return __uint_as_float(static_cast<unsigned>(bits) << 16); }
-};
+using Half = Narrow<__half>;
+using BFloat16 = Narrow<__nv_bfloat16>;
 
 // Aligned so that it moves in one instruction.
 template <class T>

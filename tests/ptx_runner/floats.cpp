@@ -61,10 +61,19 @@ Action rounded(Statement& s, Action action) {
 
 // NaN loses unless the modifier `NaN` is there, and -0 is less than 0.
 Action extreme(Statement& s) {
-  return compute<2>(s, [greatest = s.is("max"), keeps_nan = s.take("NaN")](auto a, auto b) {
-    const bool b_is_less = (b < a) | ((a == b) & (std::copysign(decltype(b){1}, b) < 0));
-    const bool takes_b = a != a ? !keeps_nan : b != b ? keeps_nan : b_is_less != greatest;
-    return takes_b ? b : a;
+  const Type type = s.type();
+  const bool greatest = s.is("max"), keeps_nan = s.take("NaN");
+  if (type.bits == 32 && !keeps_nan && !Statement(s).take("ftz")) {  // the usual case, in a form that suits SIMD
+    return lanewise<2>(s, [flip = greatest ? ~0u : 0u](Bits a, Bits b) {
+      const auto rank = [&](uint32_t x) {
+        return (x << 1 > 0xff000000 ? ~0u : 0u) | ((x >> 31 ? ~x : x | 1u << 31) ^ flip);
+      };
+      return rank(b) < rank(a) ? b : a;
+    });
+  }
+  return compute<2>(s, [=](auto a, auto b) {
+    if (a != a || b != b) return (a != a) == keeps_nan ? a : b;
+    return (b < a || (b == a && std::signbit(b))) != greatest ? b : a;
   });
 }
 
