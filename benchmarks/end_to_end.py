@@ -1,7 +1,8 @@
 """Whole SSD300 models, ours beside torchvision's ssd300_vgg16: images a second in training and in inference.
 
 Run ``python -m benchmarks.end_to_end``. Both sides start from random weights, use the same precision, and train on
-the same files through their own loader with the paper's augmentation. Ours caches decoded pictures.
+the same files through their own loader with the paper's augmentation. Ours caches decoded pictures. Neither
+replays a CUDA graph, which torchvision's model cannot.
 """
 
 import argparse
@@ -25,14 +26,17 @@ from ssd_detector.data import Sample, load_dataset, training_splits
 from ssd_detector.data.augmentation import Augmentation
 from ssd_detector.data.images import load_image
 from ssd_detector.hardware import autocast, choose_device, choose_dtype
-from ssd_detector.inference.detector import Detector, Postprocessing
+from ssd_detector.inference.detector import Detector
+from ssd_detector.inference.options import DetectionOptions
 from ssd_detector.model.network import SSD
 from ssd_detector.tools.scenes import write_scenes
 from ssd_detector.training.batches import Batches
-from ssd_detector.training.distributed import Team
-from ssd_detector.training.settings import Resolved, Settings
-from ssd_detector.training.start import initial_model
-from ssd_detector.training.step import Learner
+from ssd_detector.training.crops import training_crops
+from ssd_detector.training.distributed import ProcessGroup, default_workers
+from ssd_detector.training.initial_model import initial_model
+from ssd_detector.training.recipes import fill_in
+from ssd_detector.training.settings import Hyperparameters, Settings
+from ssd_detector.training.step import Trainer
 
 LEARNING_RATE = 1e-5  # low enough for random weights to stay finite
 Row = dict[str, Any]
@@ -62,25 +66,30 @@ class TorchvisionExamples(Dataset):
         return self.transform(load_image(sample.image), {"boxes": boxes, "labels": torch.from_numpy(sample.labels)})
 
 
-def our_steps(model: SSD, settings: Resolved, samples: Sequence[Sample], team: Team, count: int) -> Iterator[Tensor]:
-    augmentation = Augmentation(model.spec, settings.augmentation, settings.zoom_out)
-    batches = Batches(samples, augmentation, settings.batch_size, settings.seed, team)
-    learner = Learner(model, settings, count, team)
-    for index, batch in enumerate(batches.load(range(count), team.default_workers(), team.device)):
-        yield learner.step(batch, index).sum()
+def our_steps(
+    model: SSD, settings: Hyperparameters, samples: Sequence[Sample], device: torch.device, count: int
+) -> Iterator[Tensor]:
+    augmentation, group = Augmentation(model.spec, settings.augmentation, settings.zoom_out), ProcessGroup()
+    batches = Batches(training_crops(samples), augmentation, settings.batch_size, settings.seed, group)
+    trainer = Trainer(model, settings, count, device, group)
+    with batches.load(range(count), default_workers(device), device) as loaded:
+        for index, batch in enumerate(loaded):
+            yield trainer.step(batch, index).sum()
 
 
 def torchvision_steps(
-    model: nn.Module, settings: Resolved, samples: Sequence[Sample], team: Team, count: int
+    model: nn.Module, settings: Hyperparameters, samples: Sequence[Sample], device: torch.device, count: int
 ) -> Iterator[Tensor]:
-    device, dtype = team.device, choose_dtype(settings.precision, team.device)
+    dtype = choose_dtype(settings.precision, device)
     optimizer = torch.optim.SGD(model.train().parameters(), LEARNING_RATE, momentum=0.9, fused=True)
+    for weight in model.parameters():  # fused SGD leaves these uninitialised if the scaler skips the first step
+        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     for batch in DataLoader(
         TorchvisionExamples(samples),
         settings.batch_size,
         sampler=range(count * settings.batch_size),
-        num_workers=team.default_workers(),
+        num_workers=default_workers(device),
         collate_fn=list,
         pin_memory=device.type == "cuda",
     ):
@@ -130,13 +139,15 @@ def inference_row(detector: Detector, stock: nn.Module, samples: Sequence[Sample
 
 
 def compare(data: Path, batch_sizes: list[int], steps: int) -> dict[str, Any]:
-    team, dataset = Team(choose_device()), load_dataset(data)
+    device, dataset = choose_device(), load_dataset(data)
     samples, _ = training_splits(dataset)
     asked = Settings(
         model="ssd300", recipe="voc07", backbone="random", batch_size=max(batch_sizes), learning_rate=LEARNING_RATE
     )
-    model, settings = initial_model(asked, dataset.class_names, samples)
-    limits = Postprocessing()
+    crops = training_crops(samples)
+    model = initial_model(asked, None, dataset.class_names, crops)
+    settings = fill_in(asked, model.spec, crops)
+    limits = DetectionOptions(score_threshold=0.01, top_k=400, max_detections=200)
     stock = models.detection.ssd300_vgg16(
         weights_backbone=None,
         num_classes=model.spec.columns,
@@ -144,18 +155,18 @@ def compare(data: Path, batch_sizes: list[int], steps: int) -> dict[str, Any]:
         nms_thresh=limits.iou_threshold,
         topk_candidates=limits.top_k,
         detections_per_img=limits.max_detections,
-    ).to(team.device, memory_format=torch.channels_last)
+    ).to(device, memory_format=torch.channels_last)
 
-    detector = Detector(model, precision=settings.precision, cuda_graph=True, **asdict(limits))
+    detector = Detector(model, precision=settings.precision, **asdict(limits))
     rows = [inference_row(detector, stock.eval(), samples, size) for size in batch_sizes]
     # A loader starts with two batches ready per worker, and is still filling its queue at the last timed step.
-    queued = 2 * team.default_workers()
+    queued = 2 * default_workers(device)
     rates = [
-        steps_per_second(make(network, settings, samples, team, 1 + 2 * queued + steps), 1 + queued, steps, team.device)
+        steps_per_second(make(network, settings, samples, device, 1 + 2 * queued + steps), 1 + queued, steps, device)
         for make, network in ((our_steps, model), (torchvision_steps, stock))
     ]
     rows.append(row("training", settings.batch_size, *rates))
-    return {"device": str(team.device), "dtype": str(detector.dtype), "workers": team.default_workers(), "rows": rows}
+    return {"device": str(device), "dtype": str(detector.dtype), "workers": default_workers(device), "rows": rows}
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from statistics import geometric_mean
 
 import ssd_ext
 from benchmarks.cells import Cell, all_cells
-from tests.ptx_runner.counting import Counts, Launch, count
+from benchmarks.counting import Counts, Launch, count
 
 MULTIPROCESSORS, INSTRUCTIONS_PER_CYCLE, CYCLES_PER_STEP = 132, 4, 4  # as on an H100
 MAIN_OPS = ("match", "multibox_loss", "detect", "nms")

@@ -2,7 +2,9 @@
 
 import ctypes
 import re
+import statistics
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -65,16 +67,44 @@ def with_peak_bytes(run: Callable[[], Any], device: str) -> tuple[Any, int | Non
     return result, max(resident_peak() - before, byte_count(result))  # the result may lie in recycled memory
 
 
-def cold_device_seconds(runs: list[Callable[[], Any]]) -> float:
-    """Mean GPU time of calls that each have their own copy of the input, none of it in L2."""
-    torch.zeros(2**28, dtype=torch.uint8, device="cuda").sum()
-    torch.cuda.synchronize()
+def cold_device_seconds(run: Callable[[], Any], calls: int) -> float:
+    """Mean time that the GPU spends on a call when none of its input is in L2."""
+    ballast, aside = torch.zeros(2**26, device="cuda"), torch.cuda.Stream()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for run in runs:
+        for _ in range(calls):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(aside):
+                ballast.sum()
+            torch.cuda.synchronize()
             run()
         torch.cuda.synchronize()
-    on_device = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.time_range.elapsed_us() for event in on_device) / 1e6 / len(runs)
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    ballast_stream = min(events, key=lambda event: event.time_range.start).device_resource_id
+    own = [event for event in events if event.device_resource_id != ballast_stream]
+    return sum(event.time_range.elapsed_us() for event in own) / 1e6 / calls
+
+
+def waits_for_the_device(run: Callable[[], Any]) -> bool:
+    """Tell whether torch sees the call wait. It does not see an extension's own waits."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def graph_seconds(run: Callable[[], Any]) -> float:
+    """Median wall time of replaying the call as a CUDA graph, and waiting for it."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return statistics.median(timeit.repeat(waiting(graph.replay, "cuda"), number=1, repeat=50))
 
 
 def memory_floor(read: int, written: int, device: str) -> Callable[[], Any]:

@@ -12,6 +12,7 @@ from benchmarks import measuring
 from benchmarks.cells import all_cells
 from benchmarks.conftest import DEVICES
 from ssd_ext import reference
+from ssd_ext.samples import all_samples
 
 
 def cases():
@@ -64,16 +65,10 @@ def test_op(benchmark, request, set_threads, device, cell, name):
         read = measuring.byte_count(args if op.must_read is None else args[op.must_read])
         written = measuring.byte_count(op.bound(ssd_ext, args).run())
         run = measuring.memory_floor(read, written, device)
-        if device == "cuda":
-            floors = [measuring.memory_floor(read, written, device) for _ in range(8)]
-            info["device_seconds"] = measuring.cold_device_seconds(floors)
     elif name == "ours":
         run = op.bound(ssd_ext, args).run
         result, info["peak_bytes"] = measuring.with_peak_bytes(run, device)
         (op.check or op.check_against_twin)(args, result)
-        if device == "cuda":
-            rotation = [op.bound(ssd_ext, copied(args, device)).run for _ in range(8)]
-            info["device_seconds"] = measuring.cold_device_seconds(rotation)
     elif name == "twin":
         run = op.bound(reference, args).run
         op.agree(op.bound(ssd_ext, args).run(), run())
@@ -81,3 +76,8 @@ def test_op(benchmark, request, set_threads, device, cell, name):
         run, convert = load_peer(name, op, args)
         check_peer(op, args, convert(run()))
     measuring.time_calls(benchmark, measuring.waiting(run, device))
+    if device == "cuda" and not benchmark.disabled:
+        is_slow = benchmark.stats["median"] > 2e-3  # as a loop in Python is, with thousands of launches to profile
+        info["device_seconds"] = measuring.cold_device_seconds(run, calls=1 if is_slow else 8)
+        if all_samples()[op.name].fixed_shape and not measuring.waits_for_the_device(run):
+            info["graph_seconds"] = measuring.graph_seconds(run)

@@ -1,11 +1,14 @@
 """What only a GPU can show: streams, graphs, waits and races."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import ssd_ext
 from benchmarks import workloads
-from tests.ops.calls import OPS, SYNC_FREE_OPS, assert_agree, each_tensor, outcome, sample
+from tests.ops.calls import OPS, SYNC_FREE_OPS, assert_agree, each_tensor, outcome, sample, sample_options
 from tests.ops.cases import assert_same, moved
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -13,8 +16,8 @@ every_op = pytest.mark.parametrize("name", OPS)
 sync_free_ops = pytest.mark.parametrize("name", SYNC_FREE_OPS)
 
 
-def run(name, args):
-    return outcome(getattr(ssd_ext, name), name, args)
+def run(name, args, **options):
+    return outcome(getattr(ssd_ext, name), name, args, **options)
 
 
 def overwrite(targets, sources):
@@ -26,6 +29,8 @@ def overwrite(targets, sources):
 @every_op
 def test_equals_the_cpu(name):
     assert_agree(name, run(name, sample(name, "cuda", large=True)), run(name, sample(name, large=True)))
+    for on_gpu, on_cpu in zip(sample_options(name, "cuda"), sample_options(name), strict=True):
+        assert_agree(name, run(name, sample(name, "cuda"), **on_gpu), run(name, sample(name), **on_cpu))
 
 
 @every_op
@@ -64,6 +69,21 @@ def test_a_graph_replays_with_new_inputs(name):
         overwrite(args, fresh)
         graph.replay()
         assert_same(result, run(name, fresh))
+
+
+def capture_first_calls():
+    for name in SYNC_FREE_OPS:
+        args, graph = sample(name, "cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = run(name, args)
+        graph.replay()
+        assert_same(result, run(name, args))
+
+
+def test_the_first_call_may_be_captured():
+    """A process's first call starts our copy of the CUDA runtime, and a kernel's first launch loads it."""
+    script = "from tests.ops.test_on_a_gpu import capture_first_calls; capture_first_calls()"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ptx_runner.counting import count
+from benchmarks.counting import count
 
 LIBRARY = Path(_ssd_ext.__file__).with_name("ptx_specimens.so")
 pytestmark = pytest.mark.skipif("ptx" not in _ssd_ext.instruction_sets, reason="needs a build with the PTX runner")

@@ -1,4 +1,4 @@
-"""What the runner counts while the ops run on it."""
+"""What the PTX runner counts while the ops run on it."""
 
 import ctypes
 import json
