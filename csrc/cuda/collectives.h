@@ -33,6 +33,8 @@ struct Least {
 
 SSD_DEVICE unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 
+SSD_DEVICE unsigned lower_lanes() { return (1u << lane_index()) - 1; }
+
 // The value that another lane holds, of any type made of 32-bit words.
 template <class T>
 SSD_DEVICE T from_lane(T value, int lane) {
@@ -96,15 +98,17 @@ SSD_DEVICE Scan block_scan(unsigned value) {
   return {from_lane(running - of_warp, warp_index()) + in_warp - value, from_lane(running, kWarp - 1)};
 }
 
+template <class Tag>
 struct Tally {
   unsigned count;
 };
 
 // Runs `produce(next_slot)`, in which any thread may call `next_slot()` for the numbers 0, 1, 2... in no set order.
 // Returns how many were given out. What was written meanwhile is then visible to the whole block.
-template <class Produce>
+// Calls within one another need different tags.
+template <class Tag = void, class Produce>
 SSD_DEVICE unsigned block_append(Produce produce) {
-  auto& tally = shared<Tally>();
+  auto& tally = shared<Tally<Tag>>();
   if (thread_index() == 0) tally.count = 0;
   __syncthreads();
   produce([&] { return atomicAdd(&tally.count, 1u); });

@@ -1,85 +1,95 @@
-// Merge sort of distinct keys, greatest first. A block sorts a run in shared memory. Runs are then merged kWays at
-// a time: each key finds its own place by binary search, so threads need not work together.
+// Merge sort of distinct keys, greatest first. Each key finds its own place, by a binary search of the runs that are
+// merged with its own. The cost does not depend on the keys.
 #pragma once
 
 #include "cuda/grid.h"
 
 namespace ssd::cuda {
 
+// Where a block sorts one key for each thread.
 template <class AnyKey>
-constexpr int kRun = 16384 / sizeof(AnyKey);
-
-constexpr int kWays = 8;
-
-template <class AnyKey>
-struct Run {
-  AnyKey keys[kRun<AnyKey>];
+struct SortSpace {
+  AnyKey keys[2][kMaxThreads];
 };
 
-// Bitonic sort of `key_at(0)` to `key_at(count - 1)`, at most kRun of them. Ends in `put(place, key)` for each.
-template <class AnyKey, class KeyAt, class Put>
-SSD_DEVICE void block_sort(int count, KeyAt key_at, Put put) {
-  AnyKey* keys = shared<Run<AnyKey>>().keys;
-  const int padded = doubled_to(count, 1, kRun<AnyKey>);
-  for (int i = thread_index(); i < padded; i += thread_count()) keys[i] = i < count ? key_at(i) : 0;
-  __syncthreads();
-  for (int size = 2; size <= padded; size *= 2) {
-    for (int stride = size / 2; stride > 0; stride /= 2) {
-      for (int pair = thread_index(); pair < padded / 2; pair += thread_count()) {
-        const int i = 2 * pair - (pair & (stride - 1));
-        const AnyKey first = keys[i], second = keys[i + stride];
-        if ((first < second) == ((i & size) == 0)) keys[i] = second, keys[i + stride] = first;
-      }
-      // Up to a stride of 32, a warp's pairs stay within the same 64 keys.
-      const int next_stride = stride > 1 ? stride / 2 : size;
-      if (greater(stride, next_stride) > kWarp) {
-        __syncthreads();
-      } else {
-        __syncwarp();
-      }
-    }
+// How many of the `length` keys of a sorted run in shared memory are greater than this one. The length is a power of
+// two. The search steps through 32-bit addresses, which halves its instructions.
+template <class AnyKey>
+SSD_DEVICE int count_greater_in_shared(const AnyKey* keys, int length, AnyKey key) {
+  const auto is_greater = [&](unsigned at) { return *static_cast<const AnyKey*>(__cvta_shared_to_generic(at)) > key; };
+  const unsigned start = __cvta_generic_to_shared(keys);
+  unsigned at = start;
+#pragma unroll
+  for (int step = length / 2; step > 0; step /= 2) {
+    if (is_greater(at + (step - 1) * unsigned{sizeof key})) at += step * sizeof key;
   }
-  __syncthreads();
-  for (int i = thread_index(); i < count; i += thread_count()) put(i, keys[i]);
-  __syncthreads();
+  return (at - start) / unsigned{sizeof key} + is_greater(at);
 }
 
-// Where `keys[i]` goes when sorted runs of length `run`, a power of two, become runs kWays times as long.
+// Gives the place of this thread's key among those of the first `count` threads.
 template <class AnyKey>
-SSD_DEVICE int merged_place(const AnyKey* keys, int count, int run, int i) {
-  const AnyKey key = keys[i];
-  const int first = i & -(run * kWays), end = lesser(count, first + run * kWays);
-  int place = first;
-  for (int start = first; start < end; start += run) {
-    int low = start, high = lesser(end, start + run);
-    while (low < high) {
-      const int middle = (low + high) / 2;
-      if (keys[middle] > key) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
+SSD_DEVICE int block_rank(AnyKey key, int count, SortSpace<AnyKey>& space) {
+  const bool present = thread_index() < count;
+  if (!present) space.keys[0][thread_index()] = space.keys[1][thread_index()] = 0;
+  int rank = 0;  // in its run
+#pragma unroll
+  for (int level = 0; 1 << level < kMaxThreads; ++level) {
+    const int run = 1 << level, start = thread_index() & -run;
+    if (run >= count) break;
+    AnyKey* keys = space.keys[level % 2];
+    if (present) keys[start + rank] = key;
+    if (run < kWarp) {
+      __syncwarp();
+    } else {
+      __syncthreads();
     }
-    place += low - start;
+    if (present) rank += count_greater_in_shared(keys + (start ^ run), run, key);
   }
-  return place;
+  return rank;
+}
+
+// How many of a sorted run's keys are greater than this one.
+template <class AnyKey>
+SSD_DEVICE int count_greater(const AnyKey* keys, int length, AnyKey key) {
+  if (length <= 0) return 0;
+  int low = 0;
+  for (int half; (half = length >> 1); length -= half) {
+    if (keys[low + half] > key) low += half;
+  }
+  return low + (keys[low] > key);
 }
 
 // One block sorts any number of keys. Returns whichever of the two arrays ends up with the result.
 template <class AnyKey>
-SSD_DEVICE AnyKey* block_merge_sort(AnyKey* keys, AnyKey* spare, int count) {
-  for (int first = 0; first < count; first += kRun<AnyKey>) {
-    block_sort<AnyKey>(
-        lesser(kRun<AnyKey>, count - first), [&](int i) { return keys[first + i]; },
-        [&](int i, AnyKey key) { keys[first + i] = key; });
+SSD_DEVICE AnyKey* block_merge_sort(AnyKey* keys, AnyKey* spare, int count, SortSpace<AnyKey>& space) {
+  constexpr int kWays = 4;
+  for (int first = 0; first < count; first += thread_count()) {
+    const int i = first + thread_index();
+    const AnyKey key = i < count ? keys[i] : 0;
+    const int rank = block_rank(key, lesser(thread_count(), count - first), space);
+    if (i < count) keys[first + rank] = key;
+    __syncthreads();
   }
-  for (int run = kRun<AnyKey>; run < count; run *= kWays) {
-    for (int i = thread_index(); i < count; i += thread_count()) spare[merged_place(keys, count, run, i)] = keys[i];
+  for (int run = thread_count(); run < count; run *= kWays) {
+    for (int i = thread_index(); i < count; i += thread_count()) {
+      const AnyKey key = keys[i];
+      const int first = i & -(run * kWays), own = i & -run;
+      int place = first + i - own;
+      for (int start = first; start < lesser(count, first + run * kWays); start += run) {
+        if (start != own) place += count_greater(keys + start, lesser(run, count - start), key);
+      }
+      spare[place] = key;
+    }
     __syncthreads();
     AnyKey* merged = spare;
     spare = keys, keys = merged;
   }
   return keys;
+}
+
+template <class AnyKey>
+SSD_DEVICE AnyKey* block_merge_sort(AnyKey* keys, AnyKey* spare, int count) {
+  return block_merge_sort(keys, spare, count, shared<SortSpace<AnyKey>>());
 }
 
 }  // namespace ssd::cuda

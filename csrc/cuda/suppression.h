@@ -1,133 +1,194 @@
-// Greedy NMS within a batch of candidates in score order, for nms and detect. A candidate's rivals are the better
-// ones that overlap it too much. It is kept exactly when none of its rivals is.
+// Greedy NMS by one block, on candidates that come in score order, a chunk at a time with one for each thread.
 #pragma once
 
-#include "cuda/collectives.h"
-#include "cuda/storage.h"
+#include "cuda/box_table.h"
+#include "cuda/sieve.h"
 
 namespace ssd::cuda {
 
-template <class Real>
-struct BoxList {
-  Quad<Real>* boxes;
-  int64_t* groups;  // null if all boxes are one group
-
-  SSD_DEVICE Box<Real> box(int i) const {
-    const Quad<Real> four = boxes[i];
-    return {four.a, four.b, four.c, four.d};
-  }
-  SSD_DEVICE int64_t group(int i) const { return groups ? groups[i] : 0; }
-  SSD_DEVICE void set(int i, const Box<Real>& box, int64_t group) const {
-    boxes[i] = {box.x1, box.y1, box.x2, box.y2};
-    if (groups) groups[i] = group;
-  }
-  SSD_DEVICE BoxList from(int64_t first) const { return {boxes + first, groups ? groups + first : nullptr}; }
-};
-
+// A thread's candidate. Only those of one group suppress each other.
 template <class Real>
 struct Candidate {
-  MeasuredBox<Real> box;
-  int64_t group;
-  Real threshold;
-  // A rival covers more than this share of the box's area, and so of its width and of its height. It is a little
-  // below the threshold to allow for rounding, and 0 where underflow could upset that bound.
-  Real share;
-  bool immune;  // no box can be its rival
-
-  SSD_DEVICE Candidate(const Box<Real>& corners, int64_t group, Real iou_threshold)
-      : box(measure(corners)),
-        group(group),
-        threshold(iou_threshold),
-        share(threshold > Real(1e-6) && box.area > Real(1e-20) ? threshold * Real(0.999) : 0),
-        immune(threshold >= 1 || !is_usable(corners)) {}
-
-  // Every rival passes this test, which takes half the instructions of `intersection`.
-  SSD_DEVICE bool may_lose_to(const Box<Real>& other) const {
-    const Real width = std::fmin(box.x2, other.x2) - std::fmax(box.x1, other.x1);
-    const Real height = std::fmin(box.y2, other.y2) - std::fmax(box.y1, other.y1);
-    return std::fmax(width, Real{0}) * height > share * box.area;
-  }
-  SSD_DEVICE bool loses_to(const BoxList<Real>& list, int i) const {
-    return list.group(i) == group && iou(box, measure(list.box(i))) > threshold;
-  }
+  Key<Real> key;
+  Box<Real> box;
+  int group;
+  bool is_present;
 };
 
-// One warp looks for rivals among the first `count` of a list, 32 to a word, and calls `found(word, bits)` for each
-// word that has any until that returns true. Returns whether it did.
-template <class Real, class Found>
-SSD_DEVICE bool warp_find_rivals(const Candidate<Real>& candidate, const BoxList<Real>& list, int count, Found found) {
-  constexpr int kWordsInFlight = 4;
-  if (candidate.immune) return false;
-  for (int first = 0; first < count; first += kWordsInFlight * kWarp) {
-    unsigned suspects = 0;
-#pragma unroll
-    for (int k = 0; k < kWordsInFlight; ++k) {
-      suspects |= candidate.may_lose_to(list.box(lesser(first + k * kWarp + lane_index(), count - 1))) << k;
-    }
-    for (int start = first; ballot(suspects != 0); start += kWarp, suspects >>= 1) {
-      const int i = start + lane_index();
-      const unsigned bits = ballot((suspects & 1) && i < count && candidate.loses_to(list, i));
-      if (bits && found(start / kWarp, bits)) return true;
-    }
-  }
-  return false;
-}
-
-// A word's number must fit in a byte.
-constexpr int kMaxBatch = 256 * kWarp;
-
-// In place of a length: the candidate was suppressed, or ruled out, before its batch was resolved.
-constexpr int kEliminated = -1;
-
-// The words in which one candidate has rivals, in rising order.
-struct RivalWords {
-  uint8_t* words;
-  unsigned* bits;
-};
-
-// One warp lists the rivals of the batch's candidate `i`. Returns the list's length.
+// The detections so far, best first.
 template <class Real>
-SSD_DEVICE int warp_list_rivals(const Candidate<Real>& candidate, const BoxList<Real>& batch, int i, RivalWords out) {
-  int length = 0;
-  warp_find_rivals(candidate, batch, i, [&](int word, unsigned bits) {
-    if (lane_index() == 0) out.words[length] = word, out.bits[length] = bits;
-    ++length;
-    return false;
-  });
-  return length;
-}
+struct KeptList {
+  Key<Real>* keys;
+  Quad<Real>* boxes;
+  uint16_t* groups;
+  int capacity;
 
-struct Fates {
-  unsigned kept[kMaxBatch / kWarp], open[kMaxBatch / kWarp];
+  template <class Take>
+  void allocate(Take take, int64_t lists, int64_t most_kept) {
+    capacity = most_kept;
+    take(keys, lists * capacity);
+    take(boxes, lists * capacity);
+    take(groups, lists * capacity);
+  }
+
+  SSD_DEVICE KeptList nth(int64_t n) const {
+    return {keys + n * capacity, boxes + n * capacity, groups + n * capacity, capacity};
+  }
+
+  SSD_DEVICE void set(int row, Key<Real> key, const Box<Real>& box, int group) const {
+    keys[row] = key, boxes[row] = {box.x1, box.y1, box.x2, box.y2}, groups[row] = group;
+  }
+
+  SSD_DEVICE MeasuredBox<Real> measured(int row) const {
+    const Quad<Real> box = boxes[row];
+    return measure(Box<Real>{box.a, box.b, box.c, box.d});
+  }
 };
 
-// Tells each thread whether the batch's candidate `first + thread_index()` is kept. Earlier calls must have covered
-// those before `first`. A few rounds settle ordinary boxes. Even in a chain, each round settles at least a warp.
-SSD_DEVICE bool block_resolve(int first, RivalWords rivals, int length) {
-  auto& fates = shared<Fates>();
-  const int own_word = first / kWarp + warp_index();
-  bool open = length > 0, kept = length == 0;
-  const bool has_neighbours = open && rivals.words[length - 1] == own_word;
-  const unsigned neighbours = has_neighbours ? rivals.bits[--length] : 0;  // rivals in this warp
-  int cleared = 0;  // entries whose rivals have all been suppressed
-  for (;;) {
-    unsigned kept_lanes = ballot(kept), open_lanes = ballot(open);
-    for (unsigned before = 0; open_lanes != before && open_lanes != 0;) {
-      if (open && (neighbours & kept_lanes)) open = false;
-      if (open && cleared == length && !(neighbours & open_lanes)) open = false, kept = true;
-      before = open_lanes;
-      kept_lanes = ballot(kept), open_lanes = ballot(open);
-    }
-    if (lane_index() == 0) fates.kept[own_word] = kept_lanes, fates.open[own_word] = open_lanes;
-    if (!__syncthreads_or(open)) return kept;
+// A box for each thread of the block, in shared memory.
+template <class Real>
+struct Chunk {
+  static constexpr int kWords = kWideBlock<Real> / kWarp;
 
-    for (; open && cleared < length; ++cleared) {
-      const unsigned word = rivals.words[cleared], bits = rivals.bits[cleared];
-      if (bits & fates.kept[word]) open = false;
-      if (bits & fates.open[word]) break;
+  Quad<Real> corners[kWideBlock<Real>];
+  uint16_t groups[kWideBlock<Real>];
+  PlaceSieve<kWords> place_sieve;
+  GroupSieve<kWords> group_sieve;
+  unsigned hopeful[kWords], kept[kWords];
+};
+
+// Up to this many kept boxes, sifting them all is quicker than the table.
+constexpr int kMostSifted = 8192;
+
+template <class Real>
+class Suppressor {
+ public:
+  SSD_DEVICE Suppressor(const KeptList<Real>& kept, const BoxTable<Real>& table, Real threshold)
+      : kept_(kept), table_(table), threshold_(threshold) {
+    table.clear(thread_index(), thread_count());
+  }
+
+  SSD_DEVICE int count() const { return count_; }
+
+  // Decides the first `size` threads' candidates, until the list is full. Ends with a barrier.
+  SSD_DEVICE void take(const Candidate<Real>& candidate, int size, Chunk<Real>& chunk) {
+    const Own own{measure(candidate.box), candidate.group};
+    const bool is_hopeful = count_ ? outlives_kept_boxes(own, candidate.is_present, chunk) : candidate.is_present;
+    const int row = decide(own, is_hopeful, size, chunk);
+    if (row < kept_.capacity) {
+      kept_.set(row, candidate.key, candidate.box, candidate.group);
+      if (table_.buckets) table_.add(row, own.box, own.group);
     }
     __syncthreads();
   }
-}
+
+  SSD_DEVICE void finish() const {}
+
+ private:
+  using Query = typename PlaceSieve<Chunk<Real>::kWords>::Query;
+
+  struct Own {
+    MeasuredBox<Real> box;
+    int group;
+  };
+
+  // Puts the first `size` threads' boxes in the chunk and its sieves. Only warps that are `needed` as members, or
+  // `asking` about another box, do that part of the work.
+  SSD_DEVICE Query hold(const Own& member, int size, bool needed, const Own& asker, bool asking,
+                        Chunk<Real>& chunk) const {
+    chunk.corners[thread_index()] = corners_of(member.box), chunk.groups[thread_index()] = member.group;
+    __syncthreads();
+    chunk.place_sieve.lay_out(core_of(with_area(chunk.corners[lane_index() * size / kWarp]), threshold_));
+    __syncthreads();
+    if (needed) {
+      chunk.place_sieve.add(warp_index(), core_of(member.box, threshold_));
+      chunk.group_sieve.add(warp_index(), member.group);
+    }
+    Query query;
+    if (asking) query = chunk.place_sieve.query(core_of(asker.box, threshold_));
+    __syncthreads();
+    return query;
+  }
+
+  static SSD_DEVICE unsigned suspects(const Own& own, const Query& query, int word, const Chunk<Real>& chunk) {
+    return chunk.place_sieve.suspects(query, word) & chunk.group_sieve.suspects(own.group, word);
+  }
+
+  SSD_DEVICE bool loses_to(const Own& own, int member, const Chunk<Real>& chunk) const {
+    return (iou(own.box, with_area(chunk.corners[member])) > threshold_) & (chunk.groups[member] == own.group);
+  }
+
+  SSD_DEVICE bool loses_to_any(const Own& own, unsigned suspects, int word, const Chunk<Real>& chunk) const {
+    for (; suspects; suspects &= suspects - 1) {
+      if (loses_to(own, word * kWarp + __ffs(suspects) - 1, chunk)) return true;
+    }
+    return false;
+  }
+
+  SSD_DEVICE bool outlives_kept_boxes(const Own& own, bool is_hopeful, Chunk<Real>& chunk) const {
+    constexpr int kSiftedPerStep = 32;
+    bool must_sift = is_hopeful;
+    if (count_ > kMostSifted && is_hopeful) {
+      const Search search = table_.search(own.box, own.group, threshold_, 0, 1, count_ / kSiftedPerStep, [&](int row) {
+        return iou(own.box, kept_.measured(row)) > threshold_ && kept_.groups[row] == own.group;
+      });
+      is_hopeful = search != Search::found, must_sift = search == Search::abandoned;
+    }
+    for (int first = 0; __syncthreads_or(must_sift && first < count_); first += thread_count()) {
+      const int size = lesser(thread_count(), count_ - first), row = first + thread_index();
+      const Own member = thread_index() < size ? Own{kept_.measured(row), kept_.groups[row]} : Own{};
+      const Query query = hold(member, size, warp_index() * kWarp < size, own, must_sift, chunk);
+      for (int word = 0; must_sift && word * kWarp < size; ++word) {
+        if (loses_to_any(own, suspects(own, query, word, chunk), word, chunk)) is_hopeful = must_sift = false;
+      }
+    }
+    return is_hopeful;
+  }
+
+  // The warps take turns. Each settles its own word, and the later ones then test the boxes that it kept, so no
+  // suppressed box is ever tested as a rival. Gives this thread's row, which is past the list if it has none.
+  SSD_DEVICE int decide(const Own& own, bool is_hopeful, int size, Chunk<Real>& chunk) {
+    int row = kept_.capacity;
+    const unsigned hopeful = ballot(is_hopeful);
+    if (lane_index() == 0) chunk.hopeful[warp_index()] = hopeful;
+    if (!__syncthreads_or(is_hopeful)) return row;
+    const Query query = hold(own, size, hopeful, own, is_hopeful, chunk);
+    const unsigned later_suspects = is_hopeful ? suspects(own, query, warp_index(), chunk) & ~1u << lane_index() : 0;
+
+    unsigned words = ballot(lane_index() < warp_count() && chunk.hopeful[lane_index()]);
+    for (; words && count_ < kept_.capacity; words &= words - 1) {
+      const int word = __ffs(words) - 1;
+      if (word == warp_index()) {
+        const unsigned kept = settle_word(own, is_hopeful, later_suspects, chunk);
+        if (kept >> lane_index() & 1) row = count_ + __popc(kept & lower_lanes());
+        if (lane_index() == 0) chunk.kept[word] = kept;
+        is_hopeful = false;
+      }
+      __syncthreads();
+      const unsigned kept = chunk.kept[word];
+      count_ += __popc(kept);
+      if (is_hopeful) is_hopeful = !loses_to_any(own, suspects(own, query, word, chunk) & kept, word, chunk);
+    }
+    count_ = lesser(count_, kept_.capacity);
+    return row;
+  }
+
+  // The best hopeful that suspects a later one is sure to be kept. All later lanes test it at once.
+  SSD_DEVICE unsigned settle_word(const Own& own, bool is_hopeful, unsigned later_suspects,
+                                  const Chunk<Real>& chunk) const {
+    for (;;) {
+      const unsigned hopeful = ballot(is_hopeful), contenders = ballot(is_hopeful && (later_suspects & hopeful));
+      if (!contenders) return hopeful;
+      const int best = __ffs(contenders) - 1;
+      if (lane_index() == best) later_suspects = 0;
+      is_hopeful &= !(loses_to(own, warp_index() * kWarp + best, chunk) & (lane_index() > best));
+    }
+  }
+
+  const KeptList<Real> kept_;
+  const BoxTable<Real> table_;
+  const Real threshold_;
+  int count_ = 0;
+};
 
 }  // namespace ssd::cuda
