@@ -29,6 +29,7 @@ class BoxTree {
     if (usable == 0) return;
     order_by_place(boxes, keys, usable);
     build(boxes, keys, usable);
+    if (usable >= kCachedBoxes) keep_loners(keys, usable, keep);
     int32_t* slots = slots_.reserve(count);
     for (int32_t slot = 0; slot < usable; ++slot) slots[id_of(keys[slot])] = slot;
 
@@ -37,7 +38,7 @@ class BoxTree {
       const uint32_t slot = slots[i];
       if (!(alive_[slot / kWidth] >> slot % kWidth & 1)) continue;
       keep[i] = 1;
-      strike_rivals(boxes[i]);
+      search(boxes[i], [&](int32_t leaf, Lanes rivals) { alive_[leaf] &= ~rivals; });
     }
   }
 
@@ -46,6 +47,7 @@ class BoxTree {
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kBounds = 8;
   static constexpr int kMaxLevels = 32;
+  static constexpr int kCachedBoxes = (1 << 20) / sizeof(MeasuredBox<T>);  // about what a core's own cache holds
 
   // For each child, the least of each of its boxes' traits.
   struct Node {
@@ -160,8 +162,27 @@ class BoxTree {
     frontier_size_ = leaf_count + kWidth;
   }
 
-  // Level by level, so that the only hard branches are the ends of loops.
-  SSD_SHARED void strike_rivals(const Box<T>& box) {
+  // Searches in score order jump about, and miss the cache in a large tree. But a box without any rival is kept
+  // whenever its turn comes, so those are found first, in the tree's own order. That ends where too many searches are
+  // in vain.
+  void keep_loners(const int64_t* keys, int32_t count, uint8_t* keep) {
+    constexpr int kHeadStart = 1024;
+    int64_t credit = kHeadStart;  // in leaves tested
+    for (int32_t slot = 0; slot < count && credit > 0; ++slot) {
+      const MeasuredBox<T> box = box_in_lane(leaves_[slot / kWidth], slot % kWidth);
+      Lanes rivals = 0;
+      const int64_t leaves = search({box.x1, box.y1, box.x2, box.y2}, [&](int32_t leaf, Lanes lanes) {
+        rivals |= lanes & ~(Lanes{leaf == slot / kWidth} << slot % kWidth);
+      });
+      keep[id_of(keys[slot])] = !rivals;
+      credit += rivals ? -2 * leaves : leaves;
+    }
+  }
+
+  // Calls visit(leaf, the lanes that the box overlaps too much) for the leaves that may have any, and counts those. It
+  // goes level by level, so that the only hard branches are the ends of loops.
+  template <class Visit>
+  SSD_SHARED int64_t search(const Box<T>& box, const Visit& visit) {
     const Outline<T> o(box, threshold_);
     const V limits[kBounds] = {splat(o.x2),
                                splat(o.y2),
@@ -185,8 +206,9 @@ class BoxTree {
     const MeasuredBox<V> winner = splat_box(measure(box));
     const V threshold = splat(threshold_);
     for (const int32_t* leaf = current; leaf != end; ++leaf) {
-      alive_[*leaf] &= ~lanes_of(iou(leaves_[*leaf], winner) > threshold);
+      visit(*leaf, lanes_of(iou(leaves_[*leaf], winner) > threshold));
     }
+    return end - current;
   }
 
   T threshold_;
