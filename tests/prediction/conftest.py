@@ -3,6 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
+from ssd_detector import predict
 from ssd_detector.cli import main
 from ssd_detector.model.network import SSD
 from ssd_detector.model.spec import standard_spec
@@ -51,3 +52,12 @@ def ssd(capfd):
         return status, out.splitlines(), err.splitlines()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory, weights, photo):
+    """A data set whose one split, val, has six pictures, labelled with the detections of `weights`."""
+    folder = tmp_path_factory.mktemp("labelled")
+    predict(weights, [photo(seed) for seed in range(6)], labels=folder, device="cpu")
+    (folder / "data.yaml").write_text((folder / "data.yaml").read_text().replace("train:", "val:"))
+    return folder

@@ -47,16 +47,24 @@ def as_ssd_pytorch(model):
     return twin.state_dict()
 
 
-def ssd_pytorch_priors(sizes):
+GRIDS = (38, 19, 10, 5, 3, 1)
+VOC_SIZES = (30, 60, 111, 162, 213, 264, 315)
+
+
+def centres_and_sizes(sizes, steps):
     rows = []
-    for level, (grid, step) in enumerate([(38, 8), (19, 16), (10, 32), (5, 64), (3, 100), (1, 300)]):
+    for level, (grid, step) in enumerate(zip(GRIDS, steps, strict=True)):
         size = sizes[level]
         shapes = [(size, size), ((size * sizes[level + 1]) ** 0.5,) * 2]
         for root in (2**0.5, 3**0.5)[: 2 if level in (1, 2, 3) else 1]:
             shapes += [(size * root, size / root), (size / root, size * root)]
         for y, x, shape in itertools.product(range(grid), range(grid), shapes):
             rows.append([(x + 0.5) * step, (y + 0.5) * step, *shape])
-    return box_convert(torch.tensor(rows).clamp(0, 300), "cxcywh", "xyxy")
+    return torch.tensor(rows)
+
+
+def ssd_pytorch_priors(sizes):
+    return box_convert(centres_and_sizes(sizes, (8, 16, 32, 64, 100, 300)).clamp(0, 300), "cxcywh", "xyxy")
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +131,8 @@ def test_ssd_pytorch_voc(photo, path):
     model = stock_ssd300(21)
     torch.save(as_ssd_pytorch(model), path, _use_new_zipfile_serialization=False)
     model.transform.image_mean = [123 / 255, 117 / 255, 104 / 255]
-    model.anchor_generator.forward = lambda *arguments: [ssd_pytorch_priors([30, 60, 111, 162, 213, 264, 315])]
-    loaded = load_weights(path)
+    model.anchor_generator.forward = lambda *arguments: [ssd_pytorch_priors(VOC_SIZES)]
+    loaded = load_weights(f"ssd.pytorch:{path}")
     assert loaded.spec.class_names[14] == "person"
     torch.testing.assert_close(loaded.priors, model.anchor_generator()[0], rtol=0, atol=1e-3)
     assert_agrees(predict(loaded, photo(), score_threshold=0.01, max_detections=20, device="cpu")[0], model, photo())
@@ -132,9 +140,25 @@ def test_ssd_pytorch_voc(photo, path):
 
 def test_ssd_pytorch_with_other_classes_as_safetensors(path):
     save_file(as_ssd_pytorch(stock_ssd300(3)), path := path.with_suffix(".safetensors"))
-    loaded = load_weights(path)
+    loaded = load_weights(f"ssd.pytorch:{path}")
     assert loaded.spec.class_names == ("class_1", "class_2")
     torch.testing.assert_close(loaded.priors, ssd_pytorch_priors([21, 45, 99, 153, 207, 261, 315]), rtol=0, atol=1e-3)
+
+
+def test_bubbliiiing_has_the_same_keys_so_the_user_must_say(ssd, photo, path):
+    model = stock_ssd300(3)
+    torch.save(as_ssd_pytorch(model), path)
+    status, _, err = ssd("predict", path, "photo.jpg")
+    assert status == 1
+    assert err[0].endswith(f"give it as ssd.pytorch:{path} or bubbliiiing:{path}")
+    with pytest.raises(UserError, match="but is given as torchvision's"):
+        load_weights(f"torchvision:{path}")
+
+    priors = box_convert(centres_and_sizes(VOC_SIZES, [300 / grid for grid in GRIDS]), "cxcywh", "xyxy").clamp(0, 300)
+    model.transform.image_mean = [104 / 255, 117 / 255, 123 / 255]
+    model.anchor_generator.forward = lambda *arguments: [priors]
+    picture, options = photo(size=(300, 300)), {"score_threshold": 0.01, "max_detections": 20, "device": "cpu"}
+    assert_agrees(predict(f"bubbliiiing:{path}", picture, **options)[0], model, picture)
 
 
 def test_inside_a_training_checkpoint(coco, path):
@@ -173,6 +197,7 @@ def test_val_and_fine_tuning(ssd, photo, path):
     [
         ({"backbone.extra.2.0.bias": None}, "has no backbone.extra.2.0.bias"),
         ({"backbone.features.0.weight": torch.ones(64, 1, 3, 3)}, r"has shape \[64, 1, 3, 3\], not \[64, 3, 3, 3\]"),
+        ({"backbone.features.0.bias": torch.full([64], torch.nan)}, "features.0.bias holds NaN"),
         ({"backbone.extra.5.0.weight": torch.ones(1)}, "also has backbone.extra.5.0.weight"),
     ],
 )
