@@ -18,7 +18,7 @@ from ssd_detector.cli import main
 from ssd_detector.data.pixels import stretch
 from ssd_detector.model.network import SSD
 from ssd_detector.model.provenance import Provenance
-from ssd_detector.model.spec import standard_spec
+from ssd_detector.model.spec import pyramid_spec, standard_spec
 from ssd_detector.model.weights import load_weights
 from ssd_detector.tools.export import OPSET
 from ssd_detector.tools.onnx_input import input_graph
@@ -121,7 +121,7 @@ def test_fixed_size_and_no_detections_at_all(weights, photo, tmp_path):
 
 def test_a_pyramid_that_was_trained_on_crowds(photo, tmp_path):
     torch.manual_seed(0)
-    model = SSD(PYRAMID)
+    model = SSD(pyramid_spec(["a", "b"], (128, 160)))
     model.provenance = Provenance(trained_on=frozenset({"0" * 16}), most_objects=150)
     for head in model.score_heads:
         head.weight.data *= 10

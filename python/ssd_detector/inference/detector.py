@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from ssd_detector.data.pixels import Picture, as_pixels
-from ssd_detector.data.pixels import stack_channels_last as stack_channels_last
-from ssd_detector.data.pixels import stretch as stretch
 from ssd_detector.errors import UserError
 from ssd_detector.hardware import Precision
 from ssd_detector.inference import tiles

@@ -24,7 +24,7 @@ class TorchModel:
         self.network = model.for_inference().to(self.device)
         self.spec = spec = model.spec
         self.class_names = spec.class_names
-        self.trained_on: frozenset[str] = frozenset()
+        self.trained_on = model.provenance.trained_on
         self.defaults: dict[str, Any] = {"tile": spec.tile or 0}
         # JPEG's own reduction averages, as antialiasing does. Stopping at twice the input keeps the two alike.
         height, width = spec.input_size

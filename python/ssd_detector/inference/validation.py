@@ -100,9 +100,7 @@ def _held_out(dataset: Dataset, detector: Detector, *, is_named: bool) -> Datase
     return replace(dataset, splits={split: unseen})
 
 
-def detect_in_split(
-    detector: Detector, dataset: Dataset, batch_size: int | None = None
-) -> tuple[list[Sample], list[ImageDetections]]:
+def detect_in_split(detector: Detector, dataset: Dataset) -> tuple[list[Sample], list[ImageDetections]]:
     """Detect in a data set's only split, with the data's labels. Classes that the data lacks are dropped."""
     ((split, samples),) = dataset.splits.items()
     labels = _data_labels(detector.class_names, dataset)
@@ -113,7 +111,7 @@ def detect_in_split(
 
     detections: list[ImageDetections] = []
     console = Console(stderr=True)
-    stream = detect_samples(as_detector(detector, batch_size=batch_size), samples)
+    stream = detect_samples(detector, samples)
     for found in track(stream, "", len(samples), console=console, transient=True, disable=not console.is_terminal):
         relabelled = {**found, "labels": labels[found["labels"]]}
         detections.append({key: values[relabelled["labels"] > 0] for key, values in relabelled.items()})

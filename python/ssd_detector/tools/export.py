@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -11,62 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import ssd_ext
 from ssd_detector.atomic import write_atomically
 from ssd_detector.errors import UserError
 from ssd_detector.inference.detector import Detector
+from ssd_detector.inference.onnx_model import METADATA, OUTPUTS
+from ssd_detector.inference.torch_model import select
+from ssd_detector.metrics import Caps
 from ssd_detector.model.network import SSD
 from ssd_detector.tools.onnx_input import input_graph
-from ssd_ext import reference
 
-OPSET = 18  # the first whose Resize can antialias
-_TRACED_BATCH = 2  # With 1, the exporter could drop or merge the batch axis.
-
-# ssd_ext.multiclass_nms in ONNX's text format. The results are scattered back to fixed shapes, so that one TopK
-# orders each image and breaks ties as ssd_ext does, by prior and then class.
-_SELECTION = """
-selection (float[batch, {priors}, 4] all_boxes, float[batch, {priors}, {classes}] all_scores, float[4] extent)
-    => (float[batch, {limit}, 4] boxes, float[batch, {limit}] scores, int64[batch, {limit}] labels, int64[batch] counts)
-<int64[1] top_k = {{{top_k}}}, int64[1] limit = {{{limit}}}, int64 classes = {{{classes}}},
- float[1] iou_threshold = {{{iou_threshold:.17f}}}, float[1] score_threshold = {{{score_threshold:.17f}}},
- float[4] input_extent = {{{width}, {height}, {width}, {height}}}, int64[3] swap = {{0, 2, 1}},
- int64[2] flat = {{0, -1}}, int64[1] axis1 = {{1}}, int64[1] axis2 = {{2}}, float zero = {{0}},
- int64 one = {{1}}, int64 none = {{-1}}>
-{{
-    by_class = Transpose<perm = [0, 2, 1]>(all_scores)
-    top_scores, top_priors = TopK(by_class, top_k)
-    by_class_shape = Shape(by_class)
-    by_class_zeros = ConstantOfShape(by_class_shape)
-    candidates = ScatterElements<axis = 2>(by_class_zeros, top_priors, top_scores)
-    selected = NonMaxSuppression(all_boxes, candidates, limit, iou_threshold, score_threshold)
-
-    kept = Gather<axis = 1>(selected, swap)
-    kept_scores = GatherND(all_scores, kept)
-    by_prior_shape = Shape(all_scores)
-    by_prior_zeros = ConstantOfShape(by_prior_shape)
-    survivors = ScatterND(by_prior_zeros, kept, kept_scores)
-    flat_survivors = Reshape(survivors, flat)
-    scores, best = TopK(flat_survivors, limit)
-
-    found = Greater(scores, zero)
-    found_numbers = Cast<to = 7>(found)
-    counts = ReduceSum<keepdims = 0>(found_numbers, axis1)
-    best_classes = Mod(best, classes)
-    best_labels = Add(best_classes, one)
-    labels = Where(found, best_labels, none)
-
-    best_priors = Div(best, classes)
-    best_rows = Unsqueeze(best_priors, axis2)
-    best_boxes = GatherND<batch_dims = 1>(all_boxes, best_rows)
-    scale = Div(extent, input_extent)
-    scaled_boxes = Mul(best_boxes, scale)
-    inside_boxes = Min(scaled_boxes, extent)
-    found_rows = Unsqueeze(found, axis2)
-    boxes = Where(found_rows, inside_boxes, zero)
-}}
-"""
+OPSET = 18
+_TRACED_BATCH = 2  # With 1, the exporter would take the batch size for a constant.
 
 
-def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, **postprocessing: Any) -> Path:
+def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, **options: Any) -> Path:
     """Write an ONNX file that does what :func:`predict` does, and give its path.
 
     Its input is ``images``, ``[B, H, W, 3]`` RGB bytes. Its outputs are ``boxes [B, K, 4]`` in those images' pixels,
@@ -74,51 +34,73 @@ def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, *
     ``class_names`` is a JSON list that starts with label 1's name.
 
     Args:
+        out: a new file, or one from an earlier export.
         resize: take pictures of any size. Otherwise they must have the network's input size.
-        postprocessing: as for :func:`predict`.
+        options: the fields of :class:`DetectionOptions`. ``max_detections`` is K. By default it is 200, or twice the
+            most objects in a training picture if that is more.
     """
     path = Path(out).expanduser()
-    if path.suffix.lower() != ".onnx":  # which also keeps the weights from being overwritten
+    if path.suffix.lower() != ".onnx":
         raise UserError(f"the output file's name must end in .onnx, got {path}")
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise UserError('ONNX export needs the export extra: pip install "ssd-ext[export]"')
+    if os.path.lexists(path) and not _is_replaceable(path):
+        raise UserError(f"{path} exists and was not written by `ssd export`; name another file")
     import onnx
 
-    detector = Detector(weights, device="cpu", **postprocessing).with_defaults(max_detections=200)
+    detector = Detector(weights, device="cpu", **options)
+    provenance = detector.network.provenance
+    detector = detector.with_defaults(max_detections=max(Caps.max_detections, 2 * provenance.most_objects))
     path.parent.mkdir(parents=True, exist_ok=True)
 
-    model = _trace(detector.network)
-    _free_batch(model.graph)
+    model = _trace(detector)
     network = onnx.compose.add_prefix_graph(model.graph, "network/", rename_inputs=False, rename_outputs=False)
-    before = onnx.parser.parse_graph(input_graph(detector.spec, resize=resize))
-    after = onnx.parser.parse_graph(_selection_text(detector))
-    graph = onnx.compose.merge_graphs(before, network, [("pixels", "pixels")])
-    links = [(name, name) for name in ("all_boxes", "all_scores", "extent")]
-    model.graph.CopyFrom(onnx.compose.merge_graphs(graph, after, links, name="ssd", doc_string=""))
+    start = onnx.parser.parse_graph(input_graph(detector.spec, resize=resize))
+    links = [(name, name) for name in ("pixels", "extent")]
+    model.graph.CopyFrom(onnx.compose.merge_graphs(start, network, links, name="ssd", doc_string=""))
 
-    metadata = {"class_names": detector.class_names, "input_size": detector.spec.input_size}
-    metadata |= asdict(detector.options)
+    metadata = {
+        "class_names": detector.class_names,
+        "input_size": detector.spec.input_size,
+        "antialias": detector.spec.preprocessing.antialias,
+        "trained_on": sorted(provenance.trained_on),
+        **asdict(detector.options),
+    }
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     write_atomically(path, model.SerializeToString())
     return path
 
 
-class _Candidates(nn.Module):
-    """Every prior's clipped box and object scores."""
+def _is_replaceable(path: Path) -> bool:
+    """Whether the file is empty or an earlier export, and so can be made again."""
+    import onnx
+    from google.protobuf.message import DecodeError
 
-    def __init__(self, network: SSD) -> None:
+    if not path.is_file() or not (content := path.read_bytes()):
+        return path.is_file()
+    try:
+        return {entry.key for entry in onnx.load_model_from_string(content).metadata_props} >= set(METADATA)
+    except DecodeError:
+        return False
+
+
+class _Detect(nn.Module):
+    """From the network's input to detections in pixels of the original pictures."""
+
+    def __init__(self, detector: Detector) -> None:
         super().__init__()
-        self.network = network
-        height, width = network.spec.input_size
-        self.extent = torch.tensor([width, height, width, height], dtype=torch.float32)
+        self.network = detector.network.to(memory_format=torch.contiguous_format)
+        self.options = detector.options
+        height, width = detector.spec.input_size
+        self.input_extent = torch.tensor([width, height, width, height], dtype=torch.float32)
+        self.rows = min(self.options.max_detections or 0, len(self.network.priors) * len(detector.class_names))
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        logits, offsets = self.network(pixels)
-        boxes = reference.decode(offsets, self.network.priors)
-        return boxes.clamp(min=0).minimum(self.extent), logits.softmax(-1)[..., 1:]
+    def forward(self, pixels: Tensor, extent: Tensor) -> tuple[Tensor, ...]:
+        found = select(self.network, *self.network(pixels), self.options, self.rows)
+        return (found.boxes * (extent / self.input_extent)).minimum(extent), found.scores, found.labels, found.counts
 
 
-def _trace(network: SSD) -> Any:
+def _trace(detector: Detector) -> Any:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
@@ -126,10 +108,12 @@ def _trace(network: SSD) -> Any:
             warnings.simplefilter("ignore")
             logger.setLevel(logging.ERROR)
             program = torch.onnx.export(
-                _Candidates(network).to(memory_format=torch.contiguous_format).eval(),
-                (torch.zeros(_TRACED_BATCH, 3, *network.spec.input_size),),
-                input_names=["pixels"],
-                output_names=["all_boxes", "all_scores"],
+                _Detect(detector).eval(),
+                (torch.zeros(_TRACED_BATCH, 3, *detector.spec.input_size), torch.ones(4)),
+                input_names=["pixels", "extent"],
+                output_names=OUTPUTS,
+                dynamic_shapes=({0: "batch"}, None),
+                custom_translation_table=ssd_ext.onnx_translations(),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -140,41 +124,3 @@ def _trace(network: SSD) -> Any:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, which hold the paths of this computer
     return model
-
-
-def _free_batch(graph: Any) -> None:
-    """Let a traced graph take any batch. Tracing with a symbolic batch instead takes three times as long.
-
-    The batch is the first axis throughout, so its size appears only in the targets of Reshape and Expand.
-    """
-    from onnx import numpy_helper
-
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for index, node in enumerate(graph.node):
-        if node.op_type in ("Reshape", "Expand"):
-            shape = numpy_helper.to_array(constants[node.input[1]]).copy()
-            assert shape[0] == _TRACED_BATCH, f"{node.name} moves the batch axis"
-            shape[0] = 0 if node.op_type == "Reshape" else 1  # how each says "as in the input"
-            del node.attribute[:]  # allowzero
-            node.input[1] = f"any_batch_{index}"
-            graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
-    used = {name for node in graph.node for name in node.input}
-    for name in constants.keys() - used:
-        graph.initializer.remove(constants[name])
-    del graph.value_info[:]
-    for value in (*graph.input, *graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
-
-
-def _selection_text(detector: Detector) -> str:
-    options, priors, classes = detector.options, len(detector.network.priors), len(detector.class_names)
-    return _SELECTION.format(
-        priors=priors,
-        classes=classes,
-        top_k=min(options.top_k or priors, priors),
-        limit=min(options.max_detections, priors * classes),
-        iou_threshold=options.iou_threshold,
-        score_threshold=options.score_threshold,
-        height=detector.spec.input_size[0],
-        width=detector.spec.input_size[1],
-    )
