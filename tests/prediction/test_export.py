@@ -53,7 +53,7 @@ def assert_agrees(path, weights, pictures, **options):
 
 
 def share_in_common(path, weights, pictures):
-    """torch rounds resized pixels to bytes and the exported file does not, which can flip a borderline detection."""
+    """torch and onnxruntime round a few resized pixels to neighbouring bytes, which can flip a borderline detection."""
     common = total = 0
     for found, wanted in zip(run(path, pictures), predict(weights, pictures, device="cpu"), strict=True):
         same = found["labels"][:, None] == wanted["labels"]
@@ -171,8 +171,10 @@ def test_every_runtime_resizes_as_torch_does(request, runtime, antialias):
         resize = partial(onnxruntime.InferenceSession(model.SerializeToString()).run, None)
     for size in [(64, 96), (1, 1), (50, 77), (128, 192), (480, 640), (1001, 30)]:
         noise = np.random.default_rng(0).integers(0, 256, (2, *size, 3), dtype=np.uint8)
-        wanted = stretch(torch.tensor(noise[1]).permute(2, 0, 1).float(), (64, 96), antialias=antialias)
-        torch.testing.assert_close(torch.tensor(resize({"images": noise})[0][1]), wanted, rtol=0, atol=0.05)
+        wanted = stretch(torch.tensor(noise[1]).permute(2, 0, 1), (64, 96), antialias=antialias)
+        errors = (torch.tensor(resize({"images": noise})[0][1]) - wanted).abs()
+        assert errors.max() <= 1  # torch rounds the weights of bytes to 16 bits
+        assert errors.mean() < 0.02
 
 
 def test_openvino_finds_what_onnxruntime_finds(exported, openvino, photo):
@@ -186,7 +188,9 @@ def test_openvino_finds_what_onnxruntime_finds(exported, openvino, photo):
 def test_predict_runs_the_file(ssd, exported, weights, photo, tmp_path):
     pictures = [photo(0, (333, 250)), photo(1, (50, 70))]
     for found, picture in zip(predict(exported, pictures), pictures, strict=True):
-        torch.testing.assert_close({name: found[name] for name in ("boxes", "scores", "labels")}, *run(exported, [picture]))
+        torch.testing.assert_close(
+            {name: found[name] for name in ("boxes", "scores", "labels")}, *run(exported, [picture])
+        )
     everything = predict(exported, pictures[0])[0]["scores"]
     assert torch.equal(predict(exported, pictures[0], score_threshold=0.5)[0]["scores"], everything[everything > 0.5])
     assert torch.equal(predict(exported, pictures[0], max_detections=2)[0]["scores"], everything[:2])

@@ -23,6 +23,7 @@ VIDEO_SUFFIXES = frozenset(
 _UNKNOWN_RATE = Fraction(25)
 _SLACK = Fraction(3, 2)  # frames by which times may be off; the last frame's length is often a guess
 _MATROSKA_FRAMING = 128  # bytes; more than lie between two packets of a sound file
+_BT601 = 6  # the colour matrix that PyAV converts with; players guess another for large frames unless told
 _TICK = Fraction(1, 90_000)  # the usual clock of MPEG video
 
 
@@ -141,6 +142,7 @@ class VideoWriter:
             rate = first.rate.limit_denominator(1001)
             self._stream = self._container.add_stream("libx264", rate, options={"preset": "superfast"})
             self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", _TICK
+            self._stream.codec_context.colorspace = _BT601
             self._stream.width, self._stream.height = (side + side % 2 for side in size)  # as 4:2:0 colour requires
             self._cleanup = stack.pop_all()
 

@@ -22,21 +22,23 @@ _AS_THEY_ARE = """
     pixels = Transpose<perm = [0, 3, 1, 2]>(floats)
 """
 
+# Columns come first, as in torch, where the order decides how bytes are rounded.
 _STRETCHED = """
     zero = Constant<value_int = 0>()
     one = Constant<value_int = 1>()
     last_axis = Constant<value_ints = [-1]>()
     flat = Constant<value_ints = [0, 0, -1]>()
-    rows_input = Reshape(images, flat)  # [B, H, W * 3]
-    {rows}
-    rows_shape = Constant<value_ints = [0, 0, -1, 3]>()
-    shortened = Reshape(rows_output, rows_shape)  # [B, h, W, 3]
-    by_column = Transpose<perm = [0, 2, 3, 1]>(shortened)
-    columns_input = Reshape(by_column, flat)  # [B, W, 3 * h]
+    by_column = Transpose<perm = [0, 2, 1, 3]>(images)
+    columns_input = Reshape(by_column, flat)  # [B, W, H * 3]
     {columns}
-    columns_shape = Constant<value_ints = [0, 0, 3, {height}]>()
-    narrowed = Reshape(columns_output, columns_shape)  # [B, w, 3, h]
-    pixels = Transpose<perm = [0, 2, 3, 1]>(narrowed)
+    columns_shape = Constant<value_ints = [0, 0, -1, 3]>()
+    narrowed = Reshape(columns_output, columns_shape)  # [B, w, H, 3]
+    by_row = Transpose<perm = [0, 2, 3, 1]>(narrowed)
+    rows_input = Reshape(by_row, flat)  # [B, H, 3 * w]
+    {rows}
+    rows_shape = Constant<value_ints = [0, 0, 3, {width}]>()
+    shortened = Reshape(rows_output, rows_shape)  # [B, h, 3, w]
+    pixels = Transpose<perm = [0, 2, 1, 3]>(shortened)
 """
 
 # From [B, old, M] to [B, new, 1, M], with a triangular filter. Places are whole numbers, in units of 1 / (2 new) of a
@@ -80,8 +82,14 @@ _RESAMPLE = """
     {x}_indices = Where({x}_exists, {x}_taps, zero)
     {x}_gathered = Gather<axis = 1>({x}_input, {x}_indices)  # [B, new, taps, M]
     {x}_floats = Cast<to = 1>({x}_gathered)
-    {x}_output = MatMul({x}_weights, {x}_floats)
+    {x}_means = MatMul({x}_weights, {x}_floats)
 """
+_ROUNDED = """
+    {x}_half = Constant<value_float = 0.5>()
+    {x}_raised = Add({x}_means, {x}_half)
+    {x}_output = Floor({x}_raised)
+"""
+_UNROUNDED = "{x}_output = Identity({x}_means)"
 
 
 def input_graph(spec: ModelSpec, *, resize: bool) -> str:
@@ -89,8 +97,8 @@ def input_graph(spec: ModelSpec, *, resize: bool) -> str:
     height, width = spec.input_size
     if not resize:
         return _GRAPH.format(rows=height, columns=width, height=height, width=width, to_pixels=_AS_THEY_ARE)
-    # Antialiasing widens the filter from one source pixel to one result pixel.
-    widest = "step" if spec.preprocessing.antialias else "pitch"
-    rows, columns = (_RESAMPLE.format(x=x, new=new, widest=widest) for x, new in (("rows", height), ("columns", width)))
-    to_pixels = _STRETCHED.format(rows=rows, columns=columns, height=height)
+    # Antialiasing widens the filter from one source pixel to one result pixel. As in `stretch`, it keeps bytes whole.
+    widest, axis = ("step", _RESAMPLE + _ROUNDED) if spec.preprocessing.antialias else ("pitch", _RESAMPLE + _UNROUNDED)
+    rows, columns = (axis.format(x=x, new=new, widest=widest) for x, new in (("rows", height), ("columns", width)))
+    to_pixels = _STRETCHED.format(rows=rows, columns=columns, width=width)
     return _GRAPH.format(rows="height", columns="width", height=height, width=width, to_pixels=to_pixels)
