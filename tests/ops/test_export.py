@@ -1,11 +1,14 @@
 """Exported programs give the ops' results, on input other than that which they were exported with."""
 
 import io
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.export import Dim
+from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import ssd_ext
@@ -156,3 +159,18 @@ def test_a_saved_program_keeps_the_result_and_the_gradient(name):
     program, args = torch.export.load(file).module(), sample(name, seed=1)
     assert type(program(args)) is type(op(*args))
     assert_same(tree_leaves(outcome(lambda *args: program(args), name, args)), outcome(op, name, args))
+
+
+def test_the_manuals_examples(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    setup, onnx, *programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    names = {"__name__": __name__}
+    exec(setup + onnx, names)
+    expected = names["model"](*names["example"])
+    assert_close(loaded(in_onnxruntime, "postprocess.onnx")(*names["example"]), list(expected), rtol=1e-5, atol=1e-4)
+    for program in programs:
+        exec(program, names)
+        assert_same(names.pop("found"), expected)

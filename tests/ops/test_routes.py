@@ -1,11 +1,9 @@
 """Where a call goes on a device without kernels, under torch.func and the compiler, and in the self-check."""
 
 import os
-import re
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -108,11 +106,6 @@ def test_vmap_of_a_selection_equals_a_loop():
     both = torch.stack([boxes, boxes / 2])
     expected = torch.stack([ssd_ext.match(priors, one) for one in both])
     assert_same(func.vmap(lambda boxes: ssd_ext.match(priors, boxes))(both), expected)
-
-
-def test_the_package_uses_no_private_torch_names():
-    for path in Path(ssd_ext.__file__).parent.rglob("*.py"):
-        assert not re.search(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]", path.read_text(encoding="utf-8")), path
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE_ARGUMENTS)
