@@ -1,6 +1,7 @@
 """Turn ``pytest benchmarks --benchmark-json=RUN.json`` into the tables of docs/performance.md and the README's chart.
 
-Later files add their rows to the first one's: a run on a GPU, or under another SSD_EXT_ISA.
+Files from the same setup are parts of one run, in which a cell that was measured again takes its later result. A file
+from another setup, such as a GPU or another SSD_EXT_ISA, gets tables of its own. The chart shows the first setup.
 """
 
 import argparse
@@ -43,11 +44,14 @@ def factor(ratio: float) -> str:
 @dataclass
 class Row:
     group: str
-    info: dict[str, Any]
     ours: float
     floor: float | None
-    device_floor: float | None
     peers: dict[str, float]
+    infos: dict[str, dict[str, Any]]  # by contender
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return self.infos["ours"]
 
     @property
     def rival(self) -> str:
@@ -61,6 +65,14 @@ class Row:
     def peak(self) -> str:
         peak = self.info["peak_bytes"]
         return "-" if peak is None else "< 1 MB" if peak < 1e6 else f"{peak / 1e6:.0f} MB"
+
+    def on_the_gpu(self, measure: str) -> str:
+        """Compare with the peer that is best by this measure, of those that have it."""
+        ours = self.info.get(measure)
+        peers = [self.infos[name][measure] for name in self.peers if measure in self.infos[name]]
+        if ours is None or not peers:
+            return duration(ours)
+        return f"{duration(ours)} against {duration(min(peers))}, {factor(min(peers) / ours)}"
 
     def as_line(self) -> str:
         line = f"{self.group:40} {duration(self.ours):>8}  floor {duration(self.floor):>8}  {self.peak:>7}"
@@ -77,9 +89,10 @@ class Row:
             columns["Fastest peer"] = f"{duration(self.peers[self.rival])}, {NAMES.get(self.rival, self.rival)}{note}"
             columns["Ratio"] = factor(self.ratio)
         if self.info["device"] == "cuda":
-            columns["Device time"] = duration(self.info["device_seconds"])
+            columns["As a graph"] = self.on_the_gpu("graph_seconds")
+            columns["Device time"] = self.on_the_gpu("device_seconds")
         if self.floor is not None:
-            columns["Memory floor"] = duration(self.device_floor or self.floor)
+            columns["Memory floor"] = duration(self.infos["floor"].get("device_seconds", self.floor))
         return columns | {"Peak memory": self.peak}
 
 
@@ -93,10 +106,18 @@ def rows_of(benchmarks: list[dict[str, Any]]) -> list[Row]:
     for group, entries in groups.items():
         if "ours" in entries:
             times = {name: entry["stats"]["median"] for name, entry in entries.items()}
-            device_floor = entries["floor"]["extra_info"].get("device_seconds") if "floor" in entries else None
-            info = entries["ours"]["extra_info"]
-            rows.append(Row(group, info, times.pop("ours"), times.pop("floor", None), device_floor, times))
+            infos = {name: entry["extra_info"] for name, entry in entries.items()}
+            rows.append(Row(group, times.pop("ours"), times.pop("floor", None), times, infos))
     return rows
+
+
+def join_parts(files: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    runs: dict[str, dict[str, Any]] = {}
+    for file in files:
+        machine = file["machine_info"]
+        setup = json.dumps([machine["cpu"].get("brand_raw"), machine["ssd_ext"]])
+        runs.setdefault(setup, {"machine_info": machine, "benchmarks": []})["benchmarks"] += file["benchmarks"]
+    return list(runs.values())
 
 
 def hardware(machine: dict[str, Any], device: str) -> str:
@@ -184,7 +205,7 @@ def main() -> None:
     parser.add_argument("--page", type=Path, default=DOCS / "performance.md")
     parser.add_argument("--chart", type=Path, default=DOCS / "speed.svg")
     options = parser.parse_args()
-    runs = [json.loads(path.read_text(encoding="utf-8")) for path in options.runs]
+    runs = join_parts([json.loads(path.read_text(encoding="utf-8")) for path in options.runs])
     write_tables(options.page, runs)
     draw_chart(options.chart, runs[0])
 

@@ -1,4 +1,4 @@
-"""Batched PyTorch under ``torch.compile``, replayed as a CUDA graph on a GPU.
+"""Batched PyTorch under ``torch.compile``.
 
 Unlike the twins, these have fixed shapes and ignore ties and unusable boxes, which lets the compiler fuse more.
 """
@@ -22,27 +22,13 @@ def fused(function: Callable[..., Any], fullgraph: bool = True) -> Callable[...,
     return torch.compile(function, fullgraph=fullgraph, dynamic=False)
 
 
-def warmed(run: Callable[[], Any], device: torch.device) -> Contender:
-    if device.type != "cuda":
-        run()
-        return Contender(run)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            run()
-    with torch.cuda.graph(graph, stream=stream):
-        result = run()
-
-    def replay(keep_inputs_alive: Any = run) -> Any:
-        graph.replay()
-        return result
-
-    return Contender(replay)
+def warmed(run: Callable[[], Any]) -> Contender:
+    run()
+    return Contender(run)
 
 
 def contender(function: Callable[..., Any], *args: Any) -> Contender:
-    return warmed(partial(fused(function), *args), args[0].device)
+    return warmed(partial(fused(function), *args))
 
 
 def overlaps(a: Tensor, b_columns: Tensor) -> Tensor:
@@ -130,14 +116,14 @@ def mine_hard_negatives(loss: Tensor, matches: Tensor) -> Contender:
 
 
 def mine_hard_negatives_by_topk(loss: Tensor, matches: Tensor) -> Contender:
-    return warmed(partial(fused(mine, fullgraph=False), loss, matches, by_topk=True), loss.device)
+    return warmed(partial(fused(mine, fullgraph=False), loss, matches, by_topk=True))
 
 
 def multibox_loss(
     logits: Tensor, offsets: Tensor, priors: Tensor, boxes: Tensor, labels: Tensor, by_topk: bool = False
 ) -> Contender:
     targets = priors, priors.T.contiguous(), as_padded(boxes), as_padded(labels)
-    return warmed(with_backward(fused(losses, not by_topk), logits, offsets, *targets, by_topk).run, logits.device)
+    return warmed(with_backward(fused(losses, not by_topk), logits, offsets, *targets, by_topk).run)
 
 
 multibox_loss_by_topk = partial(multibox_loss, by_topk=True)

@@ -164,7 +164,7 @@ def test_bits_do_not_depend_on_the_thread_count(set_threads, name, batch):
         assert_same(run(name, args), expected)
 
 
-@pytest.mark.skipif(SHIMMED, reason="the shim runs one kernel at a time")
+@pytest.mark.skipif(SHIMMED, reason="the PTX runner runs one kernel at a time")
 def test_calls_from_several_python_threads(device):
     calls = [(name, sample(name, device, large=large)) for name in OPS for large in (False, True)]
     expected = [run(*call) for call in calls]
