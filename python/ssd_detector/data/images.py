@@ -61,7 +61,8 @@ def load_image(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None
         at_least: an upright (width, height). A JPEG is then decoded at 1/2, 1/4 or 1/8 of its size if that still
             covers it, which is faster.
     """
-    with _opened(path) as (image, file):
+    with _file(path) as file:
+        image = _identify(file)
         if at_least is not None and image.format in ("JPEG", "MPO"):
             width, height = at_least[::-1] if _orientation(image) in SIDEWAYS else at_least
             image.draft(None, (max(width, 1), max(height, 1)))
@@ -76,7 +77,10 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Describe a file that is whole, without decoding it where the format allows."""
-    with _opened(path) as (image, file):
+    with _file(path) as file:
+        if size := _plain_jpeg_size(file):
+            return Header(*size, 1)
+        image = _identify(file)
         if image.format == "TIFF":
             orientation = _orientation(image)
             return Header(*_decode(image, file).size, orientation)
@@ -132,23 +136,41 @@ def fingerprint(path: str | os.PathLike[str]) -> str:
 
 
 def _is_blank(path: str | os.PathLike[str], size: int) -> bool:
-    with suppress(UnreadableImageError), _opened(path) as (image, _):
+    with suppress(UnreadableImageError), _file(path) as file:
+        image = _identify(file)
         return size < 1024 + image.width * image.height / 32 and image.convert("RGB").getcolors(1) is not None
     return False
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, IO[bytes]]]:
+def _file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Open a picture's file, and turn whatever goes wrong in decoding it into :class:`UnreadableImageError`."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
             raise OSError("not a regular file")
         with open(path, "rb") as file:
-            yield _identify(file), file
+            yield file
     except _DECODING_ERRORS as cause:
         reason = f"cannot read the image ({getattr(cause, 'strerror', None) or cause})"
         error = UnreadableImageError(f"{path}: {reason}")
         error.reason = reason
         raise error from cause
+
+
+def _plain_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
+    """The size of a whole JPEG without EXIF. Pillow's parser would take a third of the time of checking a data set."""
+    start, place, size = file.read(4096), 2, None
+    while start.startswith(b"\xff\xd8") and place + 10 < len(start):
+        marker, length, bits, height, width, channels = struct.unpack_from(">HHBHHB", start, place)
+        if marker in (0xFFC0, 0xFFC2) and bits == 8 and channels in (1, 3) and 0 < width * height <= MAX_PIXELS:
+            size = width, height
+        elif marker == 0xFFDA:  # the pixels start
+            file.seek(-len(_JPEG_END), os.SEEK_END)
+            return size if file.read() == _JPEG_END else None
+        elif marker not in (0xFFC4, 0xFFDB, 0xFFDD, 0xFFE0, 0xFFE2, 0xFFFE):  # tables, JFIF, colour profile, comment
+            break
+        place += 2 + length
+    return None
 
 
 def _identify(file: IO[bytes]) -> Any:

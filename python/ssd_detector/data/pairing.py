@@ -96,16 +96,12 @@ def _places(tree: Tree, group: _Group) -> Iterator[list[str]]:
             tree.include(stated)
         yield [stated]
     mirrors, twins = _twins(tree, group.folder)
-    bases = (
-        [mirrors, [group.folder], twins] if tree.says(group.folder, LABEL_WORDS) else [[group.folder], mirrors, twins]
-    )
-    holders = tree.folders_with.get(name_key(group.names[0]), []) if group.title else []
-    if (
-        tree.says(group.folder, LABEL_WORDS)
-        and group.folder in holders
-        and not all(tree.says(own, LABEL_WORDS) for own in holders)
-    ):
-        bases[1] = []  # namesakes beside annotations/instances.json are its masks
+    bases = [[group.folder], mirrors, twins]
+    if tree.says(group.folder, LABEL_WORDS):
+        holders = tree.folders_with.get(name_key(group.names[0]), []) if group.title else []
+        has_rivals = not all(tree.says(folder, LABEL_WORDS) for folder in holders)
+        # Pictures beside annotations/instances.json that have namesakes elsewhere are its masks.
+        bases = [mirrors, [] if has_rivals and group.folder in holders else [group.folder], twins]
     if split_named_in(group.title):
         titled = tree.twins(os.path.join(group.folder, group.title))
         bases.insert(0, [folder for folder in titled if not tree.says(folder, LABEL_WORDS)])

@@ -55,9 +55,9 @@ class Labels:
                 listing.warn(file, "has no picture; left out")
         if long_rows is None:
             refuse_doubtful_polygons(list(self.files.values()))
-        lists = ClassNames(tree, listing, names)
+        lists = ClassNames(tree, listing, names, every)
         self._reader = cache(
-            lambda folder, pictures: partial(read_labels, names=lists.of(folder, pictures, every), long_rows=long_rows)
+            lambda folder, pictures: partial(read_labels, names=lists.of(folder, pictures), long_rows=long_rows)
         )
 
     def _holds_labels(self, folder: str, files: list[str]) -> bool:

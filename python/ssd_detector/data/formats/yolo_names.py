@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
 
 from ssd_detector.data.formats.yolo_rows import has_rows, read_rows
 from ssd_detector.data.listing import BrokenFileError, Listing, read_bytes, read_lines
@@ -35,18 +36,21 @@ def read_names(path: str, label_files: Iterable[str]) -> dict[int, str]:
 class ClassNames:
     """The names for each folder of labels. ``declared`` comes from the data set's description, if it has one."""
 
-    def __init__(self, tree: Tree, listing: Listing, declared: Mapping[int, str] | None) -> None:
+    def __init__(
+        self, tree: Tree, listing: Listing, declared: Mapping[int, str] | None, label_files: list[str]
+    ) -> None:
         self._tree, self._listing, self._declared = tree, listing, declared
+        self._read = cache(partial(read_names, label_files=label_files))
         self._lists = find_name_lists(tree)
         listing.class_names += (declared or {}).values()
 
-    def of(self, folder: str, pictures: str, label_files: list[str]) -> Mapping[int, str] | None:
+    def of(self, folder: str, pictures: str) -> Mapping[int, str] | None:
         """Use the list that is nearest above the labels or their pictures, or else any, as long as they all agree."""
         if self._declared:
             # labelImg leaves the list that it numbered by among the labels.
             indexes = {name: index for index, name in self._declared.items()}
             for file in (own for own in self._lists if os.path.dirname(own) == folder != self._tree.root):
-                if any(indexes.get(name, index) != index for index, name in read_names(file, label_files).items()):
+                if any(indexes.get(name, index) != index for index, name in self._read(file).items()):
                     raise BrokenFileError(file, "orders the classes otherwise than the data set; remove or correct it")
             return self._declared
         above = [
@@ -54,7 +58,7 @@ class ClassNames:
         ]
         depth = max((own.count(os.sep) for own in above), default=0)
         nearest = [own for own in above if own.count(os.sep) == depth] or self._lists
-        lists = {file: read_names(file, label_files) for file in nearest}
+        lists = {file: self._read(file) for file in nearest}
         if not lists:
             return None
         longest = max(lists, key=lambda file: len(lists[file]))

@@ -43,8 +43,10 @@ def read_labels(path: str, names: Mapping[int, str] | None, long_rows: str | Non
             if names is not None and index not in names:
                 raise ValueError(f"class index {index:g} has no name; the {len(names)} names end at index {max(names)}")
             name = str(int(index)) if names is None else names[int(index)]
-            is_box = len(values) == 4 or long_rows == "boxes" or _is_box(values, long_rows)
-            values = values[: 4 if is_box else len(values) // 2 * 2]
+            is_box = len(values) == 4
+            if not is_box:
+                is_box = long_rows == "boxes" or _is_box(values, long_rows)
+                del values[4 if is_box else len(values) // 2 * 2 :]
             if max(values) > _MAX_FRACTION:
                 raise ValueError(f"coordinates must be fractions of the picture's size, got {max(values):g}")
         except ValueError as error:
