@@ -84,6 +84,14 @@ def test_training_pictures_are_never_scored_without_a_word(
     assert message in err[0]
 
 
+def test_weights_without_a_record_are_checked_against_the_training_split(weights, labelled, tmp_path, capsys):
+    data = shutil.copytree(labelled, tmp_path / "data")
+    (data / "train.txt").write_text("images/0.jpg\nimages/1.jpg\n")
+    (data / "data.yaml").write_text((data / "data.yaml").read_text() + "train: train.txt\n")
+    validate(weights, data)
+    assert "2 of the 6 image(s) of val are training pictures" in capsys.readouterr().err
+
+
 RESULT = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1], "score": 0.5}
 
 

@@ -160,7 +160,3 @@ def as_detector(weights: Weights, *, batch_size: int | None = None, **options: A
         detector = weights.with_options(**options)
     detector.batch_size = batch_size or detector.batch_size
     return detector
-
-
-def Postprocessing() -> DetectionOptions:  # until benchmarks/end_to_end.py has moved to DetectionOptions
-    return DetectionOptions(score_threshold=0.01, top_k=400, max_detections=200)

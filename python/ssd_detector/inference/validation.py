@@ -59,17 +59,17 @@ def prepare_scoring(weights: Weights, data: Data, split: str | None, **options: 
     detector = as_detector(weights, **options)
     dataset = load_split(data, split, **reading)
     print_problems(dataset.problems)
-    dataset = _held_out(dataset, detector, is_named=split is not None)
-    detector = for_scoring(detector, dataset.split("all"))
-    caps, used = Caps.of(dataset.split("all")), detector.options
-    if used.max_detections == caps.max_detections > Caps.max_detections:
-        _say(f"The pictures are crowded, so up to {used.max_detections:,} detections are kept in each")
-    if (
-        used.score_threshold == detector.model.defaults.get("score_threshold")
-        and used.score_threshold > SCORING_THRESHOLD
-    ):
+    if detector.model.trained_on:
+        dataset = _held_out(dataset, detector.model.trained_on, is_named=split is not None)
+    else:
+        _warn_of_overlap(dataset, data, reading)
+
+    caps, detector = Caps.of(dataset.split("all")), for_scoring(detector, dataset.split("all"))
+    if detector.options.max_detections == caps.max_detections > Caps.max_detections:
+        _say(f"The pictures are crowded, so up to {caps.max_detections:,} detections are kept in each")
+    if (exported := detector.model.defaults.get("score_threshold", 0)) > SCORING_THRESHOLD:
         _say(
-            f"warning: this file was exported to keep only scores above {used.score_threshold:g}, which lowers AP; "
+            f"warning: this file was exported to keep only scores above {exported:g}, which lowers AP; "
             f"to compare it with its weights, export with --score-threshold {SCORING_THRESHOLD}"
         )
     return detector, dataset
@@ -83,11 +83,10 @@ def for_scoring(detector: Detector, samples: Sequence[Sample]) -> Detector:
     )
 
 
-def _held_out(dataset: Dataset, detector: Detector, *, is_named: bool) -> Dataset:
+def _held_out(dataset: Dataset, trained: frozenset[str], *, is_named: bool) -> Dataset:
     """Leave out the pictures that the model was trained on. A split that the user named is scored whole."""
     ((split, samples),) = dataset.splits.items()
-    trained = detector.model.trained_on
-    unseen = [sample for sample in samples if not trained or sample.fingerprint() not in trained]
+    unseen = [sample for sample in samples if sample.fingerprint() not in trained]
     if len(unseen) == len(samples):
         return dataset
     overlap = f"the model was trained on {len(samples) - len(unseen):,} of the {len(samples):,} image(s) of {split}"
@@ -98,6 +97,20 @@ def _held_out(dataset: Dataset, detector: Detector, *, is_named: bool) -> Datase
         raise UserError(f"{overlap}; name another --split, or score them all the same with --split {split}")
     _say(f"warning: {overlap}, so these are left out; --split {split} scores them too")
     return replace(dataset, splits={split: unseen})
+
+
+def _warn_of_overlap(dataset: Dataset, data: Data, reading: dict[str, Any]) -> None:
+    """Weights that do not record their training pictures were most likely trained on the data's own ``train``."""
+    ((split, samples),) = dataset.splits.items()
+    try:
+        training = {sample.fingerprint() for sample in load_split(data, "train", **reading).split("all")}
+    except UserError:  # There is no such split, or none that could have been trained on.
+        return
+    if count := sum(sample.fingerprint() in training for sample in samples):
+        _say(
+            f"warning: {count:,} of the {len(samples):,} image(s) of {split} are training pictures of this data set; "
+            "if the model was trained on them, its scores are higher than they will be on new ones"
+        )
 
 
 def detect_in_split(detector: Detector, dataset: Dataset) -> tuple[list[Sample], list[ImageDetections]]:

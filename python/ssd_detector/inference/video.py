@@ -175,8 +175,8 @@ def is_our_video(path: Path) -> bool:
 
 
 def _open(av: Any, path: str | Path) -> Any:
-    # An absolute path, because FFmpeg would take a name such as "concat:a.mp4" for a protocol. Tags are often not UTF-8.
-    return av.open(os.path.abspath(path), metadata_errors="replace")
+    # An absolute path, because FFmpeg would take a name such as "concat:a.mp4" for a protocol.
+    return av.open(os.path.abspath(path), metadata_errors="replace")  # tags are often not UTF-8
 
 
 def _import_av(path: str | Path) -> Any:
