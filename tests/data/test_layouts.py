@@ -172,6 +172,10 @@ READ = {
         yolo() | {"images/val/v.txt": "a cat", "images/val/e.jpg": PICTURE, "images/val/e.txt": "sand"},
         {"val": cats("images/val/v.jpg") | {"images/val/e.jpg": []}},
     ),
+    "a picture that only LabelMe labels": (
+        yolo() | {"images/val/x.jpg": PICTURE, "images/val/x.json": '{"shapes": [{"points": []}]}'},
+        YOLO,
+    ),
     "an unlabelled test folder": (
         yolo(settings="train: images/train\nval: images/val\ntest: images/test") | {"images/test/x.jpg": PICTURE},
         {"all": cats("images/train/t.jpg", "images/val/v.jpg")},
@@ -297,12 +301,13 @@ STOP = {
     ),
     "boxes for a larger picture": (
         voc(*"abcde", text=xml(voc_object(corners=(90, 40, 300, 200)))),
-        "mostly outside",
+        "well outside",
     ),
     "deep JSON": ({"a.jpg": PICTURE, "x.json": '{"images": {"file_name": ' + "[" * 100_000}, "not valid JSON"),
 }
 
 SETTLED = {
+    "a score and a track": (yolo(YOLO_ROW.replace("\n", " 0.9 1\n")), {"long_rows": "boxes"}, YOLO),
     "keypoints": (yolo(KEYPOINTS), {"long_rows": "boxes"}, YOLO),
     "a polygon with a score": (yolo("0 0.1 0.2 0.3 0.1 0.5 0.5 0.9"), {"long_rows": "polygons"}, YOLO),
     "a halved picture": (

@@ -131,9 +131,9 @@ def test_validation_pictures_and_their_copies_are_never_trained_on(tmp_path, val
     for split, stems in (("train", "abcde"), ("val", "f")):
         for stem in stems:
             yolo_pair(tmp_path, "{}/" + split, stem)
-    yolo_pair(tmp_path, "copies/{}", "g")
+    yolo_pair(tmp_path, "copies/{}", "g"), yolo_pair(tmp_path, "{}/test", "h")
     shutil.copy(tmp_path / "images/train/a.jpg", tmp_path / "copies/images/g.jpg")
-    write(tmp_path / "data.yaml", f"train: images\nval: {val}\nnames: [cat]")
+    write(tmp_path / "data.yaml", f"train: images\nval: {val}\ntest: images/test\nnames: [cat]")
     train, held_out = ({sample.fingerprint() for sample in own} for own in training_splits(load_dataset(tmp_path)))
     assert (len(train), len(held_out), train & held_out) == (5, 1, set())
 

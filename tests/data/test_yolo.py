@@ -135,6 +135,18 @@ def test_a_bare_folder_takes_its_names_from_classes_txt_or_the_indices(tmp_path,
     assert objects(read_cleanly(tmp_path)) == {"a": [("k", BOX), ("c", BOX)]}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20)) + "train: *a20",
+        "train: " + "[" * 600,
+    ],
+    ids=["aliases", "nesting"],
+)
+def test_absurd_yaml_is_refused(tmp_path, text):
+    assert [problem.file for problem in check(write(tmp_path / "data.yaml", text)).errors] == [f"{tmp_path}/data.yaml"]
+
+
 def test_a_stray_folder_of_pictures_is_not_taught_as_background(tmp_path):
     yolo_pair(tmp_path, "{}", "a")
     picture(tmp_path / "images/empty_scenes/b.jpg")

@@ -146,7 +146,7 @@ def _refuse_misfits(sound: dict[tuple[str, str], Inspected], options: DataOption
     count, total = sum(own.misfits for own in sound.values()), sum(len(own.names) for own in sound.values())
     if count >= max(5, total / 5) and options.wrong_size != "ignore":
         source = next(source for (_, source), own in sound.items() if own.misfits)
-        message = f"{count} boxes here and in other files lie mostly outside their pictures, as after a resize; "
+        message = f"{count} boxes here and in other files lie well outside their pictures, as after a resize; "
         problems.append(Problem(source, message + "correct them, or pass --wrong-size ignore to clip them", "error"))
 
 

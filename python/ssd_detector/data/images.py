@@ -22,7 +22,17 @@ IMAGE_SUFFIXES = frozenset(
 MAX_PIXELS = 300_000_000  # the largest phone cameras have 200 million
 # Pillow goes by content, and would otherwise hand PostScript named ".jpg" to Ghostscript.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
+_DECODING_ERRORS = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    LookupError,
+    TypeError,
+    RuntimeError,
+    struct.error,
+    Image.DecompressionBombError,
+)
 # A JPEG's comment or a PNG's "Comment" text. It keeps a picture that we drew out of data sets, whatever its name.
 DRAWN_COMMENT = "drawn by ssd-ext"
 _HASHED_BYTES = 1 << 14
@@ -198,6 +208,14 @@ def _decode(image: Any, file: IO[bytes]) -> Image.Image:
     if image.format in ("PNG", "TIFF") and re.search("RGB.?;16", str(image.tile[0].args)):
         high, low = (np.asarray(_loaded(own))[..., :3] for own in (image, _low_bytes(_identify(file))))
         return _turned(to_bytes(high.astype(np.uint16) << 8 | low), image)
+    if (
+        image.format == "PPM"
+        and image.mode == "RGB"
+        and image.tile[0].codec_name == "ppm"
+        and image.tile[0].args[1] > 255
+    ):
+        file.seek(image.tile[0].offset)
+        return to_bytes(np.frombuffer(file.read(), ">u2").reshape(image.height, image.width, 3))
     return upright_rgb(_loaded(image))
 
 

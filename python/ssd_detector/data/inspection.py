@@ -32,7 +32,7 @@ class Inspected(NamedTuple):
     height: int
     names: list[str]
     rows: NDArray[np.float64]
-    misfits: int  # boxes of which most lies outside the picture
+    misfits: int  # boxes of which over a quarter lies outside the picture
 
 
 Outcome = tuple[Inspected | None, list[Problem]]
@@ -108,7 +108,7 @@ def _usable_boxes(
             overhang = max((max(-x1, x2 - width) - 1) / width, (max(-y1, y2 - height) - 1) / height)
             whole = (x2 - x1) * (y2 - y1)
             x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, width), min(y2, height)
-            misfits += max(x2 - x1, 0) * max(y2 - y1, 0) < whole / 2
+            misfits += max(x2 - x1, 0) * max(y2 - y1, 0) < 0.75 * whole and overhang > _SILENT_OVERHANG
         if x2 - x1 < _MIN_SIDE or y2 - y1 < _MIN_SIDE:
             problems.append(_box_problem(entry, box, f"has no area within the {width}x{height} image; left out"))
             continue

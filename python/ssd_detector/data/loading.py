@@ -55,20 +55,23 @@ def training_splits(
 ) -> tuple[list[Sample], list[Sample]]:
     """The samples to train and to validate on. No picture or copy of one is in both, unless both names are the same.
 
-    A picture in both is kept for validation, unless that would cost most of the training pictures. If nothing is left
-    to validate on, a part of ``train`` is held out. Any other split, such as ``trainval``, is a request to train on all
-    of it, unless ``val`` is named too.
+    A picture in both is kept for validation, as one of ``test`` is for testing, unless that would cost most of the
+    training pictures. If nothing is left to validate on, a part of ``train`` is held out. Any other split, such as
+    ``trainval``, is a request to train on all of it, unless ``val`` is named too.
     """
     training = dataset.split(train or "train")
     validation = dataset.splits.get("val", []) if val is None else dataset.split(val)
     if val is not None and validation == training:
         return training, validation
-    same = copies({str(sample.image) for sample in training + validation}) if validation else {}
+    test = dataset.splits.get("test", []) if train in (None, "train") else []
+    same = copies({str(sample.image) for sample in training + validation + test}) if validation or test else {}
 
     def without(samples: list[Sample], others: list[Sample]) -> list[Sample]:
         known = {same.get(str(sample.image), sample.image) for sample in others}
         return [sample for sample in samples if same.get(str(sample.image), sample.image) not in known]
 
+    if 2 * len(untested := without(training, test)) >= len(training):
+        training = untested
     rest, unseen = without(training, validation), without(validation, training)
     if val is not None and not rest:
         raise UserError(f"every picture of {train or 'train'} is also in {val}; name another split to validate on")

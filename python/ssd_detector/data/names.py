@@ -48,17 +48,13 @@ def is_picture(path: str) -> bool:
     return suffix(path) in IMAGE_SUFFIXES
 
 
-def base_name(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[2].strip()
-
-
 def file_stem(path: str) -> str:
-    return base_name(path).rsplit(".", 1)[0]
+    return path.rpartition(os.sep)[2].rsplit(".", 1)[0]
 
 
 def name_key(path: str) -> str:
     """A file's name without its folders, its case, or a particular encoding of its accents."""
-    return unicodedata.normalize("NFC", base_name(path).lower())
+    return unicodedata.normalize("NFC", path.replace("\\", "/").rpartition("/")[2].strip().lower())
 
 
 def stem_key(path: str) -> str:

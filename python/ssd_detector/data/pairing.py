@@ -15,7 +15,6 @@ from typing import NamedTuple
 from ssd_detector.data.names import (
     LABEL_WORDS,
     PICTURE_WORDS,
-    base_name,
     by_folder,
     is_picture,
     name_key,
@@ -137,7 +136,7 @@ def _look_up(tree: Tree, folders: list[str], names: Iterable[str], key: Callable
 
 def _spelled_like(name: str, pictures: list[str]) -> list[str]:
     """Of files whose names differ in case, those that agree with ``name``."""
-    return [picture for picture in pictures if base_name(picture).startswith(name)] or pictures
+    return [picture for picture in pictures if os.path.basename(picture).startswith(name)] or pictures
 
 
 def _converted(tree: Tree, group: _Group, home: list[str], found: Matches, taken: set[str]) -> Matches:

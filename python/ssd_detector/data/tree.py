@@ -14,7 +14,6 @@ from ssd_detector.data.names import (
     name_key,
     path_parts,
     shared_start,
-    stem_key,
     suffix,
     words,
 )
@@ -51,7 +50,7 @@ class Tree:
                 files = [link + file[len(target) :] if is_under(file, target) else file for file in files]
         self.drawings += found.drawings
         self.unreadable |= found.unreadable
-        self._walked.add(folder)
+        self._walked.update(found.folders)
         self._add(files)
 
     def look_beside(self, annotation_suffix: str) -> None:
@@ -79,7 +78,8 @@ class Tree:
                     for place in (folder, *map(str, Path(folder).parents[: len(self.parts(folder))])):
                         self._by_subject[self.subject(place)].add(place)
                 self.pictures[folder].append(file)
-                for key in name_key(file), stem_key(file):
+                name = name_key(file)
+                for key in name, name.rpartition(".")[0].rstrip():
                     if key not in self.named[folder]:
                         self.folders_with[key].append(folder)
                     else:

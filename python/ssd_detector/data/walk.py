@@ -17,6 +17,7 @@ class Walk(NamedTuple):
     """The paths under a folder. Each starts with the folder as it was given."""
 
     files: list[str]  # regular files, sorted
+    folders: list[str]  # those that were entered
     drawings: list[str]  # files whose name has DRAWN_MARK
     unreadable: dict[str, str]  # the reason for each dangling link, pipe or closed folder
     aliases: dict[str, str]  # for each further name of a folder, the name under which it was walked
@@ -24,7 +25,7 @@ class Walk(NamedTuple):
 
 def walk(root: str) -> Walk:
     """List the visible files under a folder. Links are followed, but no folder is entered twice or from below."""
-    found = Walk([], [], {}, {})
+    found = Walk([], [], [], {}, {})
     real_root = os.path.realpath(root)
     entered: dict[str, str] = {}
     pending = deque([root])
@@ -57,6 +58,7 @@ def walk(root: str) -> Walk:
         if len(found.files) + len(entered) > MAX_FILES:
             raise UserError(f"{root} holds over {MAX_FILES:,} files; name a folder within it")
     found.files.sort()
+    found.folders.extend(entered.values())
     return found
 
 

@@ -68,7 +68,8 @@ def read_splits(
     for place in filter(None, found):
         for folder in _picture_folders(place):
             include_with_labels(tree, folder)
-    tree.look_beside(".txt")
+    if not places or any(map(os.path.isfile, filter(None, found))):
+        tree.look_beside(".txt")
     labels = Labels(tree, listing, names, long_rows)
 
     def read_split(name: str) -> list[Entry]:

@@ -71,8 +71,9 @@ class Labels:
 
     def _take(self, found: dict[str, list[str]]) -> None:
         for file, pictures in found.items():
-            picture = self.listing.only(file, file_stem(file), pictures) if pictures else None
-            if picture is None or (other := self.files.setdefault(picture, file)) == file:
+            if len(pictures) > 1:
+                self.listing.only(file, file_stem(file), pictures)
+            if len(pictures) != 1 or (other := self.files.setdefault(picture := pictures[0], file)) == file:
                 continue
             if self._is_usual(file) == self._is_usual(other) and read_bytes(file).split() != read_bytes(other).split():
                 raise BrokenFileError(other, f"labels {picture}, and so does {file}; move the one that is not meant")
@@ -84,12 +85,13 @@ class Labels:
         entries = []
         for folder, own in by_folder(pictures).items():
             bare = [picture for picture in own if picture not in self.files]
-            derived = self._derived(folder, bare).union(filter(has_drawn_comment, bare))
-            self.listing.left_out |= dict.fromkeys(derived, "is a mask or a copy of a labelled picture")
-            if len(bare) > len(derived):
-                self._refuse_strays(
-                    folder, [picture for picture in bare if picture not in derived], len(own) - len(bare)
-                )
+            unfit = self._derived(folder, bare).union(filter(has_drawn_comment, bare))
+            self.listing.left_out |= dict.fromkeys(unfit, "is a mask or a copy of a labelled picture")
+            for picture in filter(_has_labelme_shapes, bare):
+                self.listing.warn(picture, "has LabelMe's JSON but no YOLO label file; left out")
+                unfit.add(picture)
+            if len(bare) > len(unfit):
+                self._refuse_strays(folder, [picture for picture in bare if picture not in unfit], len(own) - len(bare))
                 if len(bare) == len(own):
                     self.listing.warn(
                         folder, f"none of its {len(own)} picture(s) has a label file; they are background"
@@ -99,7 +101,7 @@ class Labels:
                     entries.append(
                         Entry(picture, file, partial(self._reader(file.rpartition(os.sep)[0], folder), file))
                     )
-                elif picture not in derived:
+                elif picture not in unfit:
                     entries.append(Entry(picture, picture, _NO_OBJECTS))
         return entries
 
@@ -141,6 +143,11 @@ class Labels:
                 f"{self.tree.unreadable.get(stray[0], 'has no picture')}, and {stray[1]} has no label file. "
                 "If they belong together, make their paths agree; if it is background, give it an empty label file",
             )
+
+
+def _has_labelme_shapes(picture: str) -> bool:
+    file = os.path.splitext(picture)[0] + ".json"
+    return os.path.isfile(file) and b'"points"' in read_bytes(file, 4096)
 
 
 def _namesakes(files: list[str], pictures: list[str]) -> tuple[str, str] | None:

@@ -77,7 +77,7 @@ def _is_box(values: list[float], long_rows: str | None) -> bool:
     return False
 
 
-_EITHER = "can be a polygon, or a box followed by keypoints; pass --long-rows polygons or --long-rows boxes"
+_EITHER = "can be a polygon, or a box followed by other numbers; pass --long-rows polygons or --long-rows boxes"
 
 
 def refuse_doubtful_polygons(files: Sequence[str]) -> None:
@@ -94,6 +94,8 @@ def _may_be_keypoints(values: list[float]) -> bool:
     if len(values) == 8 and all(abs(sum(values[axis::4]) - sum(values[axis + 2 :: 4])) < 0.004 for axis in (0, 1)):
         return False  # its diagonals halve each other, so it is an oriented box
     x, y, width, height = values[:4]
+    if len(values) == 6 and any(value >= 1 and value.is_integer() for value in values[4:]):
+        return _fits(x, y, width, height)  # a score and a track
     for step in (2, 3):
         points = [own for own in zip(values[4::step], values[5::step], strict=False) if min(own) > 0]  # the visible
         inside = sum(abs(px - x) <= 0.6 * width and abs(py - y) <= 0.6 * height for px, py in points)
