@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ssd_detector.errors import UserError
+from ssd_detector.model.backbones import PYRAMID_BACKBONE
 from ssd_detector.model.checkpoints import read_state_dict, require_finite
 from ssd_detector.model.network import SSD
 from ssd_detector.model.spec import ModelSpec, Preprocessing
@@ -17,10 +18,12 @@ _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 _OFFLINE_REMEDY = "pass a local copy as --backbone-weights FILE, or train from scratch with --backbone-weights random"
 
 
-def parse_backbone(backbone: str, weights: str | None) -> tuple[str | None, str]:
+def parse_backbone(backbone: str, weights: str | None, *, for_pyramid: bool) -> tuple[str | None, str]:
     """Give the timm model that ``--backbone`` names, if any, and ``"imagenet"``, ``"random"`` or a file of weights."""
     path = Path(backbone).expanduser()
     if backbone == "imagenet":
+        return PYRAMID_BACKBONE if for_pyramid else None, weights or "imagenet"
+    if backbone == "mobilenetv2":
         return None, weights or "imagenet"
     if backbone != "random" and not path.exists() and path.name == backbone and path.suffix not in _SUFFIXES:
         return backbone, weights or "imagenet"

@@ -9,7 +9,6 @@ from ssd_detector.errors import UserError
 from ssd_detector.model.backbones import BACKBONES, LAYOUTS, Backbone
 
 ARCHITECTURES = ("pyramid", *LAYOUTS)
-Architecture = str
 Clip = Literal["none", "size", "centre_and_size", "corners"]  # Caffe, torchvision, ssd.pytorch, bubbliiiing
 Shape = tuple[float, float]  # width and height, in pixels of the network's input
 
@@ -87,7 +86,7 @@ class ModelSpec:
     @property
     def backbone(self) -> Backbone:
         if self.is_pyramid:
-            return BACKBONES["timm" if self.timm_model else "mobilenetv2"]
+            return BACKBONES.get(self.timm_model or "mobilenetv2", BACKBONES["timm"])
         return next(backbone for backbone in BACKBONES.values() if self.architecture in backbone.layouts)
 
     @property

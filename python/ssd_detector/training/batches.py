@@ -106,7 +106,3 @@ class Batches(Dataset):
     def _source(self, index: int) -> Source:
         crop = self.crops[index]
         return Source(self._pictures[index], crop.boxes, crop.labels, self._class_weights[crop.labels])
-
-
-def training_targets(sample):
-    return sample.boxes[~sample.crowd] / np.tile([sample.width, sample.height], 2), sample.labels[~sample.crowd]

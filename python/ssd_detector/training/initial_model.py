@@ -40,8 +40,8 @@ def initial_model(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(asked.seed or 0)
         if trained is None:
-            _, source = parse_backbone(asked.backbone or "imagenet", asked.backbone_weights)
-            return pretrained_model(initial_spec(asked, class_names, crops, on_gpu=on_gpu), source, asked.pixel_scale)
+            spec = initial_spec(asked, class_names, crops, on_gpu=on_gpu)
+            return pretrained_model(spec, _backbone(asked, spec.architecture)[1], asked.pixel_scale)
         _refuse_reshaping(asked, trained)
         return retarget(trained, class_names, _given_size(asked), asked.tile)
 
@@ -51,7 +51,7 @@ def initial_spec(
 ) -> ModelSpec:
     """Describe the new model that these settings and training crops lead to."""
     architecture = recipes.choose_architecture(asked)
-    timm_model, _ = parse_backbone(asked.backbone or "imagenet", asked.backbone_weights)
+    timm_model, _ = _backbone(asked, architecture)
     if architecture == "pyramid":
         size = _given_size(asked) or choose_input_size(crops, on_gpu=on_gpu)
         spec = replace(pyramid_spec(class_names, size), timm_model=timm_model, tile=asked.tile)
@@ -92,6 +92,10 @@ def retarget(
         raise UserError(f"{old.timm_model} cannot be fine-tuned at another --input-size than its own") from error
     model.provenance = trained.provenance
     return model
+
+
+def _backbone(asked: Settings, architecture: str) -> tuple[str | None, str]:
+    return parse_backbone(asked.backbone or "imagenet", asked.backbone_weights, for_pyramid=architecture == "pyramid")
 
 
 def _given_size(asked: Settings) -> tuple[int, int] | None:

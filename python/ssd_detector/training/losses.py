@@ -7,7 +7,6 @@ from torch import Tensor
 
 import ssd_ext
 from ssd_detector.model.network import SSD
-from ssd_ext import reference
 
 TOP_K = 10  # cells that learn each box
 MIN_SIZE = 16.0  # twice the finest stride, so that even the smallest box holds a few cells' centres
@@ -46,7 +45,7 @@ def detection_losses(
     priors = model.priors if priors is None else priors
     if model.spec.is_pyramid:
         return _aligned_losses(priors, logits, offsets, boxes, labels - 1, crowds)
-    matches = reference.match(priors, boxes, ignore_regions=crowds)
+    matches = ssd_ext.match(priors, boxes, ignore_regions=crowds)
     mining = {"matches": matches, "ratio": negative_ratio, "min_negatives": min_negatives}
     return Losses(*ssd_ext.multibox_loss(logits, offsets, priors, boxes, labels, **mining), (matches >= 0).sum())
 
@@ -64,7 +63,7 @@ def _aligned_losses(
     )
     if crowds is not None:  # a cell belongs to a crowd if its centre does
         centres = torch.cat([points - 0.5, points + 0.5], 1)
-        in_crowd = reference.match(centres, boxes[:, :0], ignore_regions=crowds)
+        in_crowd = ssd_ext.match(centres, boxes[:, :0], ignore_regions=crowds)
         matches = torch.where(matches >= 0, matches, in_crowd)
 
     classification = ssd_ext.focal_loss(logits, columns, matches, alpha=None, quality=quality).sum()

@@ -77,7 +77,11 @@ BACKBONES = {
         images=5_800,  # VGG needs fewer, and each costs ten times as much
         freeze=2,
     ),
-    "timm": Backbone("timm_models", freeze=2, rate_share=0.25),  # any of timm's models, whose weights timm knows
+    "convnext_atto.d2_in1k": Backbone(
+        "timm_models", "timm/convnext_atto.d2_in1k", "435c0a8d02d5b872e90c8cde36887465982cb399", freeze=4, rate_share=0.15
+    ),
+    "timm": Backbone("timm_models", freeze=4, rate_share=0.15),  # any other of timm's models, whose weights timm finds
 }
+PYRAMID_BACKBONE = "convnext_atto.d2_in1k"
 
 LAYOUTS = {name: layout for backbone in BACKBONES.values() for name, layout in backbone.layouts.items()}

@@ -37,7 +37,13 @@ class TimmFeatures(nn.Module):
         return [maps[index] for index in self.chosen]
 
     def layers_until(self, halvings: int) -> Iterator[nn.Module]:
-        """The layers that the maps finer than this many halvings depend on, whatever the model calls them."""
+        """The layers that the maps finer than this many halvings depend on, whatever the model calls them.
+
+        Large depthwise kernels are among them at any depth: on a CPU their gradients take a third of a step.
+        """
+        for layer in self.model.modules() if halvings else ():
+            if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1 and max(layer.kernel_size) > 3:
+                yield layer
         finer = [index for index, stride in enumerate(self.strides) if stride < 2**halvings]
         if not finer:
             return
