@@ -9,6 +9,7 @@ from ssd_detector.model.spec import pyramid_spec, standard_spec
 from ssd_detector.training.batches import Batch
 from ssd_detector.training.distributed import ProcessGroup
 from ssd_detector.training.losses import detection_losses
+from ssd_detector.training.muon import orthogonalise
 from ssd_detector.training.recipes import fill_in
 from ssd_detector.training.settings import Settings
 from ssd_detector.training.step import Trainer
@@ -115,3 +116,21 @@ def test_a_step_does_not_wait_for_the_gpu(spec, precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(16, 72), (72, 16)])
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    torch.manual_seed(0)
+    u, _, v = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    values = u.T @ orthogonalise(u * torch.logspace(0, -1.5, 16) @ v) @ v.T
+    torch.testing.assert_close(values, values.diag().diag(), atol=1e-4, rtol=0)
+    assert 0.65 < values.diag().min() < values.diag().max() < 1.25
+    assert not orthogonalise(torch.zeros(shape)).any()
+
+
+def test_muon_stands_still_when_float16_skips_the_first_step():
+    subject = trainer(PYRAMID, precision="float16", weight_decay=0)
+    subject.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**100)
+    before = subject.model.pyramid.blend[0].conv.weight.clone()
+    subject.step(one_box_batch(), 0)
+    assert torch.equal(subject.model.pyramid.blend[0].conv.weight, before)

@@ -29,6 +29,7 @@ def detection_losses(
     crowds: Tensor | None = None,
     *,
     priors: Tensor | None = None,
+    by_position: bool = False,
     negative_ratio: float = 3.0,
     min_negatives: int = 16,
 ) -> Losses:
@@ -40,26 +41,36 @@ def detection_losses(
         labels: ``[B, G]`` from 1, padded with zeros.
         crowds: ``[B, R, 4]`` regions that are neither objects nor background, padded with zeros.
         priors: from ``model.priors_at``, for images of another size than the model's input.
+        by_position: give a box the cells of a pyramid whose priors fit it best, not those that predict it best.
         negative_ratio, min_negatives: how a classic SSD mines its negatives.
     """
     priors = model.priors if priors is None else priors
     if model.spec.is_pyramid:
-        return _aligned_losses(priors, logits, offsets, boxes, labels - 1, crowds)
+        return _aligned_losses(priors, logits, offsets, boxes, labels - 1, crowds, by_position)
     matches = ssd_ext.match(priors, boxes, ignore_regions=crowds)
     mining = {"matches": matches, "ratio": negative_ratio, "min_negatives": min_negatives}
     return Losses(*ssd_ext.multibox_loss(logits, offsets, priors, boxes, labels, **mining), (matches >= 0).sum())
 
 
 def _aligned_losses(
-    priors: Tensor, logits: Tensor, offsets: Tensor, boxes: Tensor, columns: Tensor, crowds: Tensor | None
+    priors: Tensor,
+    logits: Tensor,
+    offsets: Tensor,
+    boxes: Tensor,
+    columns: Tensor,
+    crowds: Tensor | None,
+    by_position: bool,
 ) -> Losses:
     if not boxes.shape[1]:  # one row of padding keeps the gather below in bounds
         boxes, columns = boxes.new_zeros(len(boxes), 1, 4), columns.new_zeros(len(boxes), 1)
     points = (priors[:, :2] + priors[:, 2:]) / 2
     predicted = ssd_ext.decode(offsets, priors)
-    scores = logits.detach().float().sigmoid()
+    if by_position:
+        scores, candidates, beta = priors.new_ones(()).expand_as(logits), priors.expand_as(predicted), 1.0
+    else:
+        scores, candidates, beta = logits.detach().float().sigmoid(), predicted.detach(), 6.0
     matches, quality = ssd_ext.match_aligned(
-        scores, predicted.detach(), points, boxes, columns, top_k=TOP_K, min_size=MIN_SIZE
+        scores, candidates, points, boxes, columns, top_k=TOP_K, beta=beta, min_size=MIN_SIZE
     )
     if crowds is not None:  # a cell belongs to a crowd if its centre does
         centres = torch.cat([points - 0.5, points + 0.5], 1)

@@ -52,6 +52,8 @@ def refuse_foreign_settings(asked: Settings, architecture: str) -> None:
     for name in _CLASSIC_ONLY if architecture == "pyramid" else ("width", "crop_size"):
         if getattr(asked, name) is not None:
             raise UserError(f"{flag(name)} is not a setting of the {architecture} model")
+    if asked.optimizer == "muon" and architecture != "pyramid":
+        raise UserError(f"--optimizer muon is for the pyramid, not {architecture}")
 
 
 def training_split(asked: Settings, available: Collection[str]) -> str | None:
@@ -103,7 +105,13 @@ def fill_in(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], *, on_gpu: 
         "precision": "auto",
     }
     if spec.is_pyramid:
-        values |= {"width": spec.width, "augmentation": "mosaic", "learning_rate": 2e-3, "localization_weight": 2.0}
+        values |= {
+            "width": spec.width,
+            "augmentation": "mosaic",
+            "optimizer": "muon",
+            "learning_rate": 2e-3,
+            "localization_weight": 2.0,
+        }
     else:
         values |= {"aspect_ratios": ASPECT_RATIOS, "atrous": spec.atrous}
         if asked.weights is None:

@@ -21,7 +21,7 @@ class Settings:
     weights: str | None = None
     """Fine-tune this detector: a weights file, another project's SSD300 checkpoint, or `coco`. By default, none."""
     backbone: str | None = None
-    """`imagenet` (the default, downloaded once), `random`, a classifier's file, or for a pyramid any timm model."""
+    """`imagenet` (the default; ConvNeXt-Atto for a pyramid), `random`, a classifier's file, or a timm model."""
     backbone_weights: str | None = None
     """Where a timm model starts: `imagenet` (the default), `random`, or a file."""
     pixel_scale: Literal["normalised", "0-255"] | None = None
@@ -46,8 +46,8 @@ class Settings:
     """Defaults for all other settings: ours (the default), or the original SSD300's on one of its data sets."""
     batch_size: int | None = None
     """Images in a step, over all processes together. By default 8, or 32 from 2,000 images."""
-    optimizer: Literal["adamw", "sgd"] | None = None
-    """By default adamw. SGD has momentum 0.9."""
+    optimizer: Literal["muon", "adamw", "sgd"] | None = None
+    """By default adamw, or for a pyramid muon, which is AdamW outside the pyramid's own layers."""
     learning_rate: float | None = None
     """The rate after warm-up. By default 0.002 for a pyramid, 0.001 for the MobileNets and 0.0002 for VGG."""
     rate_drops: tuple[float, ...] | None = None
@@ -55,7 +55,7 @@ class Settings:
     weight_decay: float | None = None
     """Applied to kernels and matrices alone. By default 0.05, or 0.0005 with SGD."""
     freeze: int | None = None
-    """Leave the backbone fixed until it has halved the picture this many times. By default 3, or 2 for VGG and timm."""
+    """Leave the backbone fixed until it has halved the picture this many times. By default 4, 3 or 2, by backbone."""
     augmentation: AugmentationStyle | None = None
     """By default `mild`, or for a pyramid `mosaic`, which adds mosaics to it. `paper` is the original SSD's."""
     zoom_out: float | None = None
@@ -135,6 +135,7 @@ class Hyperparameters(Settings):
     val_every: int
     batch_size: int
     learning_rate: float
+    weight_decay: float
     freeze: int
     augmentation: AugmentationStyle
     zoom_out: float

@@ -12,10 +12,12 @@ from ssd_detector.model.network import SSD
 from ssd_detector.training.batches import Batch
 from ssd_detector.training.distributed import ProcessGroup
 from ssd_detector.training.losses import detection_losses
+from ssd_detector.training.muon import muon_step
 from ssd_detector.training.settings import Hyperparameters
 
 _MAX_GRADIENT_NORM = 10.0  # a batch with few positives, or none, divides its loss by very little
 _MAX_WARM_UP_STEPS = 500
+_POSITIONAL_SHARE = 0.1  # of a run, in which a pyramid's predictions are too poor to choose its cells by
 
 
 class Trainer:
@@ -35,6 +37,8 @@ class Trainer:
             idle_layers = model.spec.timm_model is not None
             self.network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=idle_layers)
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        kernels = [name for name, weight in self.parameters.items() if name.startswith("pyramid.") and weight.ndim > 1]
+        self.muon_names = kernels if settings.optimizer == "muon" else []
         self.optimizer = self._build_optimizer()
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
 
@@ -43,7 +47,8 @@ class Trainer:
         backbone_share = spec.backbone.rate_share if spec.is_pyramid and settings.is_pretrained else 1.0
         weights = defaultdict(list)
         for name, weight in self.parameters.items():
-            share = backbone_share if name.startswith("stages.") else 1.0
+            # AdamW keeps the momentum of Muon's kernels too, and skips it when float16 overflows, but does not step.
+            share = 0.0 if name in self.muon_names else backbone_share if name.startswith("stages.") else 1.0
             weights[share, settings.weight_decay if weight.ndim > 1 else 0.0].append(weight)
         groups = [{"params": own, "share": share, "weight_decay": decay} for (share, decay), own in weights.items()]
         if settings.optimizer != "sgd":
@@ -70,6 +75,7 @@ class Trainer:
             batch.labels,
             batch.crowds if batch.crowds.shape[1] else None,
             priors=self.priors,
+            by_position=index < _POSITIONAL_SHARE * self.total_steps,
             negative_ratio=settings.negative_ratio,
             min_negatives=settings.min_negatives,
         )
@@ -84,6 +90,8 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = self.rate(index) * group["share"]
         self.scaler.step(self.optimizer)
+        for weight in (self.parameters[name] for name in self.muon_names):
+            muon_step(weight, self.optimizer.state[weight]["exp_avg"], self.rate(index), settings.weight_decay)
         self.scaler.update()
         self.optimizer.zero_grad()
         return losses.detach()

@@ -78,7 +78,11 @@ BACKBONES = {
         freeze=2,
     ),
     "convnext_atto.d2_in1k": Backbone(
-        "timm_models", "timm/convnext_atto.d2_in1k", "435c0a8d02d5b872e90c8cde36887465982cb399", freeze=4, rate_share=0.15
+        "timm_models",
+        "timm/convnext_atto.d2_in1k",
+        "435c0a8d02d5b872e90c8cde36887465982cb399",
+        freeze=4,
+        rate_share=0.15,
     ),
     "timm": Backbone("timm_models", freeze=4, rate_share=0.15),  # any other of timm's models, whose weights timm finds
 }
