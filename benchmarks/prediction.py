@@ -52,7 +52,7 @@ def mosaics(samples, class_names, folder, side):
         canvas.save(paths[-1], quality=95)
         boxes.append(np.concatenate([sample.boxes + place * 2 for sample, place in placed]))
         names.append([class_names[label - 1] for sample in group for label in sample.labels])
-    return Dataset.from_boxes(paths, boxes, names, class_names, "val")
+    return Dataset.from_boxes(paths, boxes, names, class_names=class_names, split="val")
 
 
 def linked_data_set(samples, class_names, folder):
