@@ -241,7 +241,6 @@ def test_priors_writes_its_report_and_pictures(weights, data, tmp_path, capsys):
         ({"image": "9.jpg"}, "not an image of val"),
         ({"threshold": 50}, "got 50"),
         ({"weights": "any", "model": "ssd300"}, "bring their own"),
-        ({"model": "pyramid", "threshold": 0.4}, "does not match by IoU"),
         ({"split": "test"}, "no split 'test'"),
     ],
 )

@@ -7,10 +7,11 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import Image
 
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.drawing import fonts
 from ssd_detector.drawing.boxes import class_colour, draw_detections, render_text
 from ssd_detector.drawing.figures import figure_at
-from ssd_detector.drawing.sheets import contact_sheet, is_our_picture, labelled_tile, save_picture
+from ssd_detector.drawing.sheets import contact_sheet, labelled_tile, save_picture
 from ssd_detector.errors import printable
 
 BOX = np.array([[40.0, 40, 120, 100]])
@@ -98,9 +99,9 @@ def test_a_sheet_takes_pictures_of_any_shape(tmp_path):
     sheet = contact_sheet(tiles, ["a" * 300, ["two", "lines"], "caf\udce9\n.jpg"], columns=2)
     for name in ("sheet.jpg", "sheet.PNG"):
         sheet.save(tmp_path / name)
-        assert not is_our_picture(tmp_path / name)
+        assert not has_drawn_comment(tmp_path / name)
         save_picture(sheet, tmp_path / name)
-        assert is_our_picture(tmp_path / name)
+        assert has_drawn_comment(tmp_path / name)
 
 
 def test_sheets_and_metrics_import_neither_torch_nor_matplotlib():

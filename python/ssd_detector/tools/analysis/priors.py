@@ -1,5 +1,6 @@
 """The Python call behind ``ssd priors``."""
 
+import sys
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,7 +79,7 @@ def report_priors(
     crops = training_crops(samples, trained.tile if trained else tile)
     spec = trained or initial_spec(asked, dataset.class_names, crops, on_gpu=choose_device().type == "cuda")
     if spec.is_pyramid and by_iou:
-        raise UserError("a pyramid does not match by IoU, so --threshold and --compare do not apply to it")
+        print("note: a pyramid does not match by IoU, so --threshold and --compare have no effect", file=sys.stderr)
     if spec.tile is not None:  # small objects are for the tiles to find, not for the whole picture
         crops = [crop for crop in crops if max(crop.size) <= spec.tile and crop.labels.any()] or crops
     shown = _choose_crop(crops, None if image is None else _choose_image(samples, image, split))

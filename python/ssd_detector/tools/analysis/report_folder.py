@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ssd_detector.analysis.diagnosis import Report
 from ssd_detector.atomic import write_atomically
-from ssd_detector.drawing.sheets import is_our_picture
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.errors import UserError
 
 
@@ -22,7 +22,7 @@ def claim_folder(out: str | Path, report_name: str, report_keys: set[str], pictu
     ours = {report_name: earlier >= report_keys}
     # A report from version 0.1.0 has no list of pictures, and they carry no mark.
     unmarked = ours[report_name] and "pictures" not in earlier
-    ours |= {name: unmarked or is_our_picture(folder / name) for name in pictures}
+    ours |= {name: unmarked or has_drawn_comment(folder / name) for name in pictures}
     for name, replaceable in ours.items():
         if os.path.lexists(folder / name) and not replaceable:
             raise UserError(f"{folder / name} exists and is not from an earlier report; move it, or name another --out")
