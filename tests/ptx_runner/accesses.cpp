@@ -27,8 +27,9 @@ struct Address {
   // Checks each lane's address, and finds the host memory behind it.
   std::array<char*, kWarp> locate(Warp& warp, Mask lanes) const {
     const Bits used = space == Space::shared ? 0xffffffff : ~Bits{0}, start = space ? window(*space) : 0;
-    Lanes generic = warp.read(operand);
-    for (Bits& address : generic.of) address = ((address + operand.offset) & used) + start;
+    const Bits *bases = warp.read(operand).of, offset = operand.offset;
+    Lanes generic;
+    for (int lane = 0; lane < kWarp; ++lane) generic.of[lane] = ((bases[lane] + offset) & used) + start;
     return warp.memory.locate(generic, lanes, bytes, warp.first_thread());
   }
 };
@@ -55,12 +56,17 @@ Action load(const Transfer& transfer) {
   return [=](Warp& warp, Mask lanes) {
     const auto places = transfer.address.locate(warp, uniform ? 1 : lanes);
     for (size_t i = 0; i < transfer.values.size(); ++i) {
-      const auto fetch = [&](int lane) { return transfer.type.extend(reinterpret_cast<const T*>(places[lane])[i]); };
+      const auto fetch = [&](int lane) { return reinterpret_cast<const T*>(places[lane])[i]; };
       Lanes result;
       if (uniform) {
         std::fill_n(result.of, kWarp, fetch(0));
+      } else if (lanes == ~Mask{0}) {
+        for (int lane = 0; lane < kWarp; ++lane) result.of[lane] = fetch(lane);
       } else {
         for (int lane : LanesOf{lanes}) result.of[lane] = fetch(lane);
+      }
+      if (const Type type = transfer.type; type.sign()) {
+        for (Bits& bits : result.of) bits = type.extend(bits);
       }
       warp.write(transfer.values[i], result, lanes);
     }

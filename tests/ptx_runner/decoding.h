@@ -78,8 +78,9 @@ Action lanewise(const std::vector<Operand>& operands, Function function, std::in
   const std::array<Operand, 1 + sizeof...(kSource)> own = {operands[0], operands[1 + kSource]...};
   return [own, function](Warp& warp, Mask lanes) {
     const Bits* sources[] = {warp.read(own[1 + kSource]).of...};
+    const Function of_lane = function;  // a copy, which the loop surely does not change
     Lanes result;
-    for (int lane = 0; lane < kWarp; ++lane) result.of[lane] = function(sources[kSource][lane]...);
+    for (int lane = 0; lane < kWarp; ++lane) result.of[lane] = of_lane(sources[kSource][lane]...);
     warp.write(own[0], result, lanes);
   };
 }

@@ -5,7 +5,11 @@ target_include_directories(ptx_runner PUBLIC csrc tests)
 target_include_directories(ptx_runner SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(ptx_runner PUBLIC SSD_WITH_PTX_RUNNER)
 # It runs where it is built, and wide vectors make it several times as fast. Idle lanes hold junk on purpose.
-target_compile_options(ptx_runner PRIVATE -march=native -fno-strict-aliasing -fno-trapping-math -Wno-maybe-uninitialized)
+target_compile_options(ptx_runner PRIVATE -march=native -fno-strict-aliasing -fno-trapping-math)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC would turn a loop over the lanes into a slower memcpy.
+  target_compile_options(ptx_runner PRIVATE -fno-tree-loop-distribute-patterns -Wno-maybe-uninitialized)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(ptx_runner PRIVATE -mprefer-vector-width=512)
 endif()

@@ -171,7 +171,7 @@ using namespace ptx;
 
 extern "C" {
 
-// For counting.py.
+// For benchmarks/counting.py.
 
 __attribute__((visibility("default"))) void ptx_start_counting() {
   device().counting = true;

@@ -35,12 +35,10 @@ class Warp {
     return (operand.constant ? kernel_.constants.data() : registers_)[operand.index];
   }
 
-  void write(const Operand& operand, const Lanes& values, Mask lanes) {
-    if (lanes == ~Mask{0}) {
-      for (int lane = 0; lane < kWarp; ++lane) registers_[operand.index].of[lane] = values.of[lane];
-    } else {
-      blend(registers_[operand.index], values, lanes);
-    }
+  void write(const Operand& operand, const Lanes& __restrict values, Mask lanes) {
+    Lanes& __restrict into = registers_[operand.index];
+    if (lanes != ~Mask{0}) return blend(into, values, lanes);
+    for (int lane = 0; lane < kWarp; ++lane) into.of[lane] = values.of[lane];
   }
 
   // The lanes in which a predicate holds.
