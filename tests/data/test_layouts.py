@@ -285,6 +285,7 @@ STOP = {
         | {"data.yaml": "train: ../train/images\nval: ../valid/images\nnames: [cat]"},
         "not found",
     ),
+    "no labels to validate on": ({k: v for k, v in yolo().items() if "v.txt" not in k}, "no picture of val"),
     "a key given twice": (yolo(settings="train: images/train\ntrain: images/val"), "two values"),
     "a broken description": (DARKNET | {"pets.yaml": "train: images\nnames: [cat"}, "not valid YAML"),
     "a description of a part": (DARKNET | {f"old/{name}": own for name, own in yolo().items()}, "name one data set"),

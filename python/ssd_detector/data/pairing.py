@@ -180,7 +180,7 @@ def _elsewhere(tree: Tree, group: _Group, found: Matches, taken: set[str], *, sa
             chosen = list(filter(preferred, chosen)) or chosen
         return chosen
 
-    more = {}
+    more: Matches = {}
     for name in group.names:
         key = name_key(name)
         if name not in found:

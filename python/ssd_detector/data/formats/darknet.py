@@ -91,7 +91,7 @@ def read_splits(
                 listing.described_by.add(place)
                 entries += labels.listed(place)
         entries += labels.entries(pictures)
-        if entries and name != "val" and all(entry.source == entry.image for entry in entries):
+        if entries and all(entry.source == entry.image for entry in entries):
             if name != "test":
                 raise BrokenFileError(path, f"no picture of {name}, such as {entries[0].image}, has a label file")
             listing.warn(path, "no picture of test has a label file; left out", (entry.image for entry in entries))

@@ -36,7 +36,7 @@ def read_lists(tree: Tree, lists: list[str], entries: list[Entry], listing: List
     listing.described_by.update(lists)
     listing.left_out |= {file: UNLISTED for entry in entries for file in entry[:2]}
     by_stem = _by_stem(entries)
-    splits = defaultdict(list)
+    splits: dict[str, list[Entry]] = defaultdict(list)
     for name, files in _by_split(tree, lists).items():
         for file in files:
             found = {line: _named_by(line, by_stem) for line in read_lines(file) if line}

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from itertools import islice
@@ -152,13 +151,14 @@ def _has_labelme_shapes(picture: str) -> bool:
 
 def _namesakes(files: list[str], pictures: list[str]) -> tuple[str, str] | None:
     """A file and a picture whose names agree but for punctuation, leading zeros, a prefix or a suffix."""
-    whole, ends = {}, defaultdict(str)
+    whole: dict[tuple[str, ...], str] = {}
+    ends: dict[tuple[str, ...], str] = {}
     for picture in pictures if files else ():
         whole[words(stem_key(picture))] = picture
         ends |= dict.fromkeys(_ends(words(stem_key(picture))), picture)
     for file in files:
         name = words(stem_key(file))
-        if picture := ends[name] or next(filter(None, map(whole.get, _ends(name))), ""):
+        if picture := ends.get(name) or next(filter(None, map(whole.get, _ends(name))), ""):
             return file, picture
     return None
 
