@@ -21,6 +21,7 @@ NAMES = {
     "compiled_front": "torch.compile + torchvision",
     "torchvision_offset": "torchvision (offsets)",
     "torchvision_loop": "torchvision (loop)",
+    "loop": "PyTorch loop",
     "dali": "DALI",
     "openvino": "OpenVINO",
     "powerboxes_rtree": "powerboxes (R-tree)",
