@@ -11,19 +11,17 @@
 
 namespace ssd::cuda {
 
-// The classes that a block works on, and how many places each has used of its top_k.
+// The classes of one image that a block works on.
 template <class Real>
-struct Classes {
+struct Territory {
+  int image;
   int first, end;
-  const Rows<Real>* rows;  // narrowed to as many columns as cover them
-  int first_read;          // where those columns start
-  int* taken;              // by column
+  Rows<Real> rows;  // narrowed to as many columns as cover them
+  int first_read;   // where those columns start
+  int* taken;       // by column, the places used of top_k
   int top_k;
-  int open;  // how many have places left
-
-  SSD_DEVICE bool is_open(int column) const {
-    return column >= first && column < end && (open == end - first || taken[column] < top_k);
-  }
+  Key<Real>* keys;  // room for two bands
+  int capacity;     // of a band
 };
 
 template <class Real>
@@ -49,99 +47,138 @@ class BandReader {
  public:
   static constexpr int kMostPriors = 1 << 28;  // above the limit on priors, and safe to multiply by kGrowth
 
-  // `keys` has room for twice `capacity`. The first band draws on `priors`, and holds at most `room` pairs.
-  SSD_DEVICE BandReader(const Candidates<Real>& all, int64_t image, Key<Real>* keys, int capacity, int priors, int room)
-      : all_(all), image_(image), keys_(keys), capacity_(capacity), priors_(priors), room_(room) {}
+  // The first band draws on `priors`, and holds at most `room` pairs.
+  SSD_DEVICE BandReader(const Candidates<Real>& all, const Territory<Real>& own, int priors, int room)
+      : all_(all), own_(own), priors_(priors), room_(lesser(room, own.capacity)) {}
 
-  SSD_DEVICE bool exhausted() const { return ceiling_ < kNoCutoff; }
+  SSD_DEVICE int priors() const { return priors_; }
+  SSD_DEVICE bool exhausted() const { return ceiling_ == 0; }
 
-  // Leaves out classes that have used up their top_k. The band may be empty.
-  SSD_DEVICE Band<Real> next(const Classes<Real>& classes, BandSpace<Real>& space) {
-    const Key<Real> least = make_key(all_.threshold, 0) + 1, usual_top = make_key<Real>(1, 0);
+  // Sizes the next band. If few more candidates are likely to be needed, it stays as large as the last.
+  SSD_DEVICE void widen(bool needs_few) {
+    priors_ = lesser((needs_few ? 2 : kGrowth) * priors_, kMostPriors);
+    if (!needs_few) room_ = lesser(kGrowth * room_, own_.capacity);
+  }
+
+  // Leaves out classes that have used up their top_k, if there are any. The band may be empty.
+  SSD_DEVICE Band<Real> next(bool are_all_open, BandSpace<Real>& space) {
+    const Key<Real> least = make_key(all_.threshold, 0) + 1;  // of the keys that pass
+    const Key<Real> usual_top = make_key<Real>(1, 0);
     const Key<Real>* bounds = all_.bounds + first_row();
-    Key<Real> floor = kNoCutoff;
+    Key<Real> floor = least;
     if (priors_ < all_.priors()) {
       const auto for_each_bound = [&](auto visit) {
-        block_for_each(
-            all_.priors(), [&](int prior) { return bounds[prior]; }, [&](int, Key<Real> key) { visit(key); });
+        for_each_key(bounds, all_.priors(), [&](int, Key<Real> key) { visit(key); });
       };
-      floor = block_cutoff<Real>(priors_ - priors_ / 5, priors_, for_each_bound, least, usual_top);
+      floor = greater(least, block_cutoff<Real>(priors_ - priors_ / 8, priors_, for_each_bound, least, usual_top));
     }
 
-    const unsigned room = lesser(capacity_, room_);
+    const auto for_each_reached = [&](auto visit) { for_each_pair(are_all_open, floor, space.lists, visit); };
+    const auto raise_floor = [&](auto for_each) {
+      floor = block_cutoff<Real>(room_ - room_ / 8, room_, for_each, floor, lesser(ceiling_, usual_top));
+    };
+    Key<Real>*keys = own_.keys, *spare = own_.keys + own_.capacity;
     unsigned size;
-    for (;;) {
-      const auto for_each = [&](auto visit) { for_each_pair(classes, floor, space.lists, visit); };
-      size = block_append<Band<Real>>([&](auto next_slot) {
-        for_each([&](Key<Real> key) {
-          if (const unsigned slot = next_slot(); slot < room) keys_[slot] = key;
+    while ((size = gather(keys, for_each_reached)) > own_.capacity) raise_floor(for_each_reached);
+    if (size > room_) {
+      const auto for_each_gathered = [&](auto visit) {
+        for_each_key(own_.keys, size, [&](int, Key<Real> key) {
+          if (key >= floor) visit(key);
         });
-      });
-      if (size <= room) break;
-      floor = block_cutoff<Real>(room - room / 5, room, for_each, greater(floor, least), lesser(ceiling_, usual_top));
+      };
+      raise_floor(for_each_gathered);
+      size = gather(spare, for_each_gathered);
+      keys = spare, spare = own_.keys;
     }
-    ceiling_ = floor - 1;
-    priors_ = lesser(kGrowth * priors_, kMostPriors), room_ = kGrowth * room;
-    return {block_merge_sort(keys_, keys_ + capacity_, size, space.sort), static_cast<int>(size)};
+    ceiling_ = floor == least ? 0 : floor - 1;
+    return {block_merge_sort(keys, spare, size, space.sort), static_cast<int>(size)};
   }
 
  private:
   static constexpr int kGrowth = 3;
 
-  SSD_DEVICE int64_t first_row() const { return image_ * all_.priors(); }
+  SSD_DEVICE int64_t first_row() const { return int64_t{own_.image} * all_.priors(); }
+
+  // Shares an array among the block. A block alone on its multiprocessor has little to hide latency with, so each
+  // thread starts a few loads before it uses any.
+  template <class Visit>
+  static SSD_DEVICE void for_each_key(const Key<Real>* keys, int count, Visit visit) {
+    constexpr int kInFlight = 4;
+    const int step = thread_count();
+    int i = thread_index();
+    keys += i;
+#pragma unroll 1
+    for (; i + (kInFlight - 1) * step < count; i += kInFlight * step) {
+      Key<Real> loaded[kInFlight];
+#pragma unroll
+      for (Key<Real>& key : loaded) key = *keys, keys += step;
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) visit(i + k * step, loaded[k]);
+    }
+#pragma unroll 1
+    for (; i < count; i += step, keys += step) visit(i, *keys);
+  }
+
+  // Stores as many of the keys as fit, and counts them all.
+  template <class ForEach>
+  SSD_DEVICE unsigned gather(Key<Real>* keys, ForEach for_each) const {
+    return block_append<Band<Real>>([&](auto next_slot) {
+      for_each([&](Key<Real> key) {
+        if (const unsigned slot = next_slot(); slot < own_.capacity) keys[slot] = key;
+      });
+    });
+  }
 
   // Visits the open classes' pairs from `floor` up to the ceiling.
   template <class Visit>
-  SSD_DEVICE void for_each_pair(const Classes<Real>& classes, Key<Real> floor, PriorLists& lists, Visit visit) const {
+  SSD_DEVICE void for_each_pair(bool are_all_open, Key<Real> floor, PriorLists& lists, Visit visit) const {
+    const Real least_score = value_of<Real>(floor);
     const auto offer = [&](Key<Real> key, int column) {
-      if (key >= floor && key <= ceiling_ && classes.is_open(column)) visit(key);
+      if (key < floor || key > ceiling_ || column < own_.first || column >= own_.end) return;
+      if (are_all_open || own_.taken[column] < own_.top_k) visit(key);
     };
     for (int first = 0; first < all_.priors(); first += PriorLists::kSlab) {
       const Key<Real>* bounds = all_.bounds + first_row() + first;
       const int reached = block_append([&](auto next_slot) {
-        block_for_each(
-            lesser(PriorLists::kSlab, all_.priors() - first), [&](int i) { return bounds[i]; },
-            [&](int i, Key<Real> bound) {
-              if (bound >= floor) lists.reached[next_slot()] = i;
-            });
+        for_each_key(bounds, lesser(PriorLists::kSlab, all_.priors() - first), [&](int i, Key<Real> bound) {
+          if (bound >= floor) lists.reached[next_slot()] = i;
+        });
       });
       const int contested = block_append([&](auto next_slot) {
+#pragma unroll 1
         for (int slot = thread_index(); slot < reached; slot += thread_count()) {
           const int i = lists.reached[slot];
           const Key<Real> bound = bounds[i];
           const Real runner_up = all_.runners_up[first_row() + first + i];
-          if (runner_up > all_.threshold && all_.key_of(runner_up, first + i, 0) >= floor) {
+          if (all_.key_of(runner_up, first + i, 0) >= floor) {
             lists.contested[next_slot()] = i;
           } else {
             offer(bound, all_.column_of(bound));
           }
         }
       });
-      const int shift = classes.rows->shift;
+      const int shift = own_.rows.shift;
       for (int slot = thread_index() >> shift; slot < contested; slot += thread_count() >> shift) {
-        read_row(classes, first + lists.contested[slot], floor, offer);
+        read_row(first + lists.contested[slot], least_score, offer);
       }
     }
   }
 
   template <class Offer>
-  SSD_DEVICE void read_row(const Classes<Real>& classes, int prior, Key<Real> floor, Offer offer) const {
-    const Rows<Real>& rows = *classes.rows;
-    const Real least = std::fmax(value_of<Real>(floor), all_.threshold);
+  SSD_DEVICE void read_row(int prior, Real least_score, Offer offer) const {
+    const Rows<Real>& rows = own_.rows;
     const bool is_softmax = all_.activation == Activation::softmax;
     const Softmax<Real> softmax = is_softmax ? all_.softmaxes[first_row() + prior] : Softmax<Real>{};
-    const Row<Real> row(rows, rows.address(image_, prior) + classes.first_read * rows.column_step);
+    const Row<Real> row(rows, rows.address(own_.image, prior) + own_.first_read * rows.column_step);
     row.for_each([&](int column, Real value) {
       const Real score = all_.score_of(all_.activation, value, softmax);
-      column += classes.first_read;
-      if (score >= least && score > all_.threshold) offer(all_.key_of(score, prior, column), column);
+      column += own_.first_read;
+      if (score >= least_score) offer(all_.key_of(score, prior, column), column);
     });
   }
 
   const Candidates<Real>& all_;
-  const int64_t image_;
-  Key<Real>* const keys_;
-  const int capacity_;
+  const Territory<Real>& own_;
   int priors_, room_;
   Key<Real> ceiling_ = kTopKey<Real>;  // keys above it were in earlier bands
 };

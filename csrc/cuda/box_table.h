@@ -86,6 +86,7 @@ struct BoxTable {
 
   // Shared among `threads` threads, of which this is number `thread`.
   SSD_DEVICE void clear(int thread, int threads) const {
+#pragma unroll 1
     for (int i = thread; i < size(); i += threads) heads[i] = -1;
   }
 

@@ -76,7 +76,7 @@ SSD_DEVICE T block_sum(T value) {
 SSD_DEVICE unsigned warp_running_sum(unsigned value) {
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
-    const unsigned earlier = from_lane(value, (lane_index() - step) & (kWarp - 1));
+    const unsigned earlier = __shfl_up_sync(kAllLanes, value, step);
     if (lane_index() >= step) value += earlier;
   }
   return value;

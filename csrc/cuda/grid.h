@@ -35,11 +35,20 @@ constexpr int kWideBlock = kMaxThreads * sizeof(float) / sizeof(Real);
 template <class Real>
 constexpr int kNarrowBlocks = kWideBlock<Real> / 128;
 
-SSD_DEVICE int thread_index() { return threadIdx.x; }
-SSD_DEVICE int thread_count() { return blockDim.x; }
-SSD_DEVICE int lane_index() { return threadIdx.x % kWarp; }
-SSD_DEVICE int warp_index() { return threadIdx.x / kWarp; }
-SSD_DEVICE int warp_count() { return blockDim.x / kWarp; }
+// The compiler hoists all that follows from a thread's place out of every loop. In a long kernel with many steps,
+// that takes half of the registers. A file that defines SSD_LONG_KERNELS has it worked out where it is used.
+SSD_DEVICE unsigned unhoisted(unsigned value) {
+#ifdef SSD_LONG_KERNELS
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
+SSD_DEVICE int thread_index() { return unhoisted(threadIdx.x); }
+SSD_DEVICE int thread_count() { return unhoisted(blockDim.x); }
+SSD_DEVICE int lane_index() { return unhoisted(threadIdx.x) % kWarp; }
+SSD_DEVICE int warp_index() { return unhoisted(threadIdx.x) / kWarp; }
+SSD_DEVICE int warp_count() { return unhoisted(blockDim.x) / kWarp; }
 SSD_DEVICE int64_t grid_thread_index() { return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 // Shares the indices below `count` among a block, and calls `use(index, fetch(index))` for each. A block alone on

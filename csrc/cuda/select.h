@@ -32,7 +32,6 @@ template <class Real, class ForEachKey>
 SSD_DEVICE Key<Real> block_cutoff(unsigned least, unsigned most, ForEachKey for_each_key, Key<Real> low = 0,
                                   Key<Real> usual_top = kTopKey<Real>) {
   auto& counts = shared<DigitCounts>();
-  const int share = kDigits / static_cast<unsigned>(thread_count()), top_digit = kDigits - 1 - share * thread_index();
   Key<Real> span = kTopKey<Real> - low;  // the cutoff lies in [low, low + span]
   Key<Real> spread = usual_top > low ? usual_top - low : span;
   unsigned above = 0;
@@ -47,6 +46,7 @@ SSD_DEVICE Key<Real> block_cutoff(unsigned least, unsigned most, ForEachKey for_
     });
     __syncthreads();
 
+    const int share = kDigits >> (__ffs(thread_count()) - 1), top_digit = kDigits - 1 - share * thread_index();
     unsigned mine = 0;
 #pragma unroll 1
     for (int digit = top_digit; digit > top_digit - share; --digit) mine += counts.of[digit];

@@ -50,6 +50,7 @@ class PlaceSieve {
   // The whole block calls this, and each of its warps must hold the same samples. A barrier must follow. A sieve of
   // one word takes the samples as its members.
   SSD_DEVICE void lay_out(const Core sample) {
+#pragma unroll 1
     for (int lane = warp_index(); lane < kWarp; lane += warp_count()) {
       const unsigned winning_ties = (2u << lane) - 1;
       int bins[kSides];
@@ -88,6 +89,10 @@ class PlaceSieve {
       row[side][lane_index()] = members;
     }
   }
+
+  // Stands in where no query is needed. The compiler then knows that entries are in shared memory, and keeps them
+  // short.
+  SSD_DEVICE Query blank_query() const { return {{rows_[0][0], rows_[0][1], rows_[0][2], rows_[0][3]}}; }
 
   SSD_DEVICE Query query(const Core core) const {
     Query result;

@@ -10,23 +10,18 @@ namespace ssd::cuda {
 
 template <class Real>
 struct Pool {
-  Key<Real>* keys;    // 0 once picked or dropped
-  Quad<Real>* boxes;  // by prior
+  Key<Real>* keys;      // 0 once picked or dropped
+  Quad<Real>* corners;  // by prior
   int64_t capacity, priors;
 
   template <class Take>
   void allocate(Take take, int64_t images, int64_t most_candidates, int64_t prior_count) {
     capacity = most_candidates, priors = prior_count;
     take(keys, images * capacity);
-    take(boxes, images * priors);
+    take(corners, images * priors);
   }
 
-  SSD_DEVICE Pool nth(int64_t n) const { return {keys + n * capacity, boxes + n * priors, capacity, priors}; }
-
-  SSD_DEVICE Box<Real> box(int prior) const {
-    const Quad<Real> four = boxes[prior];
-    return {four.a, four.b, four.c, four.d};
-  }
+  SSD_DEVICE Pool nth(int64_t n) const { return {keys + n * capacity, corners + n * priors, capacity, priors}; }
 };
 
 template <class Real>
@@ -38,25 +33,18 @@ class SoftSuppressor {
 
   SSD_DEVICE int count() const { return count_; }
 
-  // Pools the first `size` threads' candidates, and picks what it can. Ends with a barrier.
-  SSD_DEVICE void take(const Candidate<Real>& candidate, int size, Chunk<Real>&) {
-    auto& leaders = shared<Leading>();
-    if (thread_index() == size - 1) leaders.last_met = candidate.key;
-    const MeasuredBox<Real> box = measure(candidate.box);
-    Key<Real> key = candidate.is_present ? candidate.key : 0;
+  // Pools the candidates of `size` keys, and picks what it can. Ends with a barrier.
+  SSD_DEVICE void take(const Key<Real>* keys, int size, const Candidate<Real>& own, bool is_hopeful, Chunk<Real>&) {
+    Key<Real> key = is_hopeful ? keys[thread_index()] : 0;
     for (int row = 0; key && row < count_; ++row) {
-      if (kept_.groups[row] == candidate.group) key = decayed(key, iou(box, kept_.measured(row)));
+      if (kept_.groups[row] == own.group) key = decayed(key, iou(own.box(), kept_.at(row).box()));
     }
     const Scan scan = block_scan(key != 0);
-    if (key) {
-      pool_.keys[size_ + scan.before] = key;
-      pool_.boxes[all_.prior_of(key)] = {candidate.box.x1, candidate.box.y1, candidate.box.x2, candidate.box.y2};
-    }
+    if (key) pool_.keys[size_ + scan.before] = key, pool_.corners[all_.prior_of(key)] = own.corners;
     size_ += scan.total;
-    // Decay raises a negative score, though never past 0.
-    const Key<Real> least = greater(leaders.last_met, make_key<Real>(0, 0) + 1);
     __syncthreads();
-    pick_down_to(least);
+    // Decay raises a negative score, though never past 0.
+    pick_down_to(greater(keys[size - 1], make_key<Real>(0, 0) + 1));
   }
 
   SSD_DEVICE void finish() { pick_down_to(1); }
@@ -64,7 +52,6 @@ class SoftSuppressor {
  private:
   struct Leading {
     Key<Real> of_warp[2][kMaxThreads / kWarp];  // for even and odd picks, which saves a barrier
-    Key<Real> last_met;
   };
 
   SSD_DEVICE int group_of(Key<Real> key) const { return all_.column_of(key) & group_mask_; }
@@ -88,14 +75,14 @@ class SoftSuppressor {
       const Key<Real> best = warp_reduce(of_warp[lane_index() & (warp_count() - 1)], Greatest{}, warp_count());
       if (best < least) break;
 
-      const Box<Real> box = pool_.box(all_.prior_of(best));
-      if (thread_index() == 0) kept_.set(count_, best, box, group_of(best));
-      const MeasuredBox<Real> picked = measure(box);
+      const Candidate<Real> picked{pool_.corners[all_.prior_of(best)], group_of(best)};
+      if (thread_index() == 0) kept_.set(count_, best, picked);
       own = 0;
       for (int64_t i = thread_index(); i < size_; i += thread_count()) {
         Key<Real> key = pool_.keys[i];
-        if (key && group_of(key) == group_of(best)) {
-          pool_.keys[i] = key = key == best ? 0 : decayed(key, iou(picked, measure(pool_.box(all_.prior_of(key)))));
+        if (key && group_of(key) == picked.group) {
+          const Real overlap = iou(picked.box(), with_area(pool_.corners[all_.prior_of(key)]));
+          pool_.keys[i] = key = key == best ? 0 : decayed(key, overlap);
         }
         own = greater(own, key);
       }
@@ -103,8 +90,8 @@ class SoftSuppressor {
     __syncthreads();
   }
 
-  const KeptList<Real> kept_;
-  const Pool<Real> pool_;
+  const KeptList<Real>& kept_;
+  const Pool<Real>& pool_;
   const Candidates<Real>& all_;
   const Decay<Real> decay_;
   const int group_mask_;

@@ -29,12 +29,13 @@ SSD_DEVICE int count_greater_in_shared(const AnyKey* keys, int length, AnyKey ke
 // Gives the place of this thread's key among those of the first `count` threads.
 template <class AnyKey>
 SSD_DEVICE int block_rank(AnyKey key, int count, SortSpace<AnyKey>& space) {
-  const bool present = thread_index() < count;
-  if (!present) space.keys[0][thread_index()] = space.keys[1][thread_index()] = 0;
+  const int thread = thread_index();
+  const bool present = thread < count;
+  if (!present) space.keys[0][thread] = space.keys[1][thread] = 0;
   int rank = 0;  // in its run
 #pragma unroll
   for (int level = 0; 1 << level < kMaxThreads; ++level) {
-    const int run = 1 << level, start = thread_index() & -run;
+    const int run = 1 << level, start = thread & -run;
     if (run >= count) break;
     AnyKey* keys = space.keys[level % 2];
     if (present) keys[start + rank] = key;

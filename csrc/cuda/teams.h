@@ -38,11 +38,10 @@ struct Teams {
   }
 
   // The whole block calls each of the rest. A dismissed helper gets a rank of -1.
-  SSD_DEVICE Member join() const {
-    if (size == 1) return {static_cast<int>(blockIdx.x), 0};
+  SSD_DEVICE const Member& join() const {
     auto& member = shared<Member>();
     if (thread_index() == 0) {
-      const unsigned ticket = atomicAdd(started, 1);
+      const unsigned ticket = size > 1 ? atomicAdd(started, 1) : blockIdx.x;
       member = {static_cast<int>(ticket % images), static_cast<int>(ticket / images)};
       if (ticket >= images && await_call(ticket % images) == dismissed) member.rank = -1;
     }

@@ -2,6 +2,8 @@
 // the second, a block takes its image's candidates best first, decodes only those, and stops at K detections. That
 // equals NMS class by class, because a candidate's fate depends only on better ones. Where few candidates survive, a
 // team of blocks starts again with a share of the classes each, and merges its lists.
+#define SSD_LONG_KERNELS
+
 #include "cuda/bands.h"
 #include "cuda/ops.h"
 #include "cuda/soft_suppression.h"
@@ -39,25 +41,40 @@ union Workspace {
   Chunk<Real> chunk;
 };
 
+// What a block works on, and with. It is in shared memory, since it would take half of each thread's registers.
+template <class Real>
+struct Assignment {
+  Territory<Real> territory;
+  KeptList<Real> kept;
+  BoxTable<Real> table;
+  Pool<Real> pool;
+};
+
 template <class Real, bool kSoft>
 class ImageDetector {
  public:
-  SSD_DEVICE ImageDetector(const Detection<Real>& job, Member member)
-      : job_(job), all_(job.candidates), space_(shared<Workspace<Real>>()), member_(member) {}
+  SSD_DEVICE explicit ImageDetector(const Detection<Real>& job)
+      : job_(job),
+        all_(job.candidates),
+        space_(shared<Workspace<Real>>()),
+        own_(shared<Assignment<Real>>().territory),
+        kept_(shared<Assignment<Real>>().kept) {}
 
-  SSD_DEVICE void run() {
+  SSD_DEVICE void run(const Member& member) {
     const Teams& teams = job_.teams;
-    bool is_alone = member_.rank == 0;
+    if (thread_index() == 0) assign(member, member.rank == 0);
     int count;
-    for (;; is_alone = false) {
-      const bool has_helpers = is_alone && teams.size > 1;
-      count = select(is_alone ? all_classes() : share_of_classes(), has_helpers);
-      if (has_helpers) teams.announce(member_.image, count == kGaveUp ? Teams::called_in : Teams::dismissed);
+    for (;;) {
+      __syncthreads();
+      count = select();
+      if (has_helpers()) teams.announce(own_.image, count == kGaveUp ? Teams::called_in : Teams::dismissed);
       if (kSoft || count != kGaveUp) break;
+      __syncthreads();
+      if (thread_index() == 0) assign(member, false);
     }
-    if (!kSoft && !is_alone) {
-      for (int row = count + thread_index(); row < job_.kept.capacity; row += thread_count()) kept().keys[row] = 0;
-      if (!teams.finish(member_.image)) return;
+    if (!kSoft && !is_alone()) {
+      if (count <= thread_index() && thread_index() < kept_.capacity) kept_.keys[thread_index()] = 0;
+      if (!teams.finish(own_.image)) return;
       count = merge_lists();
     }
     write(count);
@@ -66,74 +83,90 @@ class ImageDetector {
  private:
   static constexpr int kGaveUp = -1;
 
-  SSD_DEVICE int64_t slot() const { return int64_t{member_.image} * job_.teams.size + member_.rank; }
-  SSD_DEVICE KeptList<Real> kept() const { return job_.kept.nth(slot()); }
-  SSD_DEVICE Key<Real>* band_keys() const { return job_.bands + slot() * 2 * job_.band_capacity; }
+  SSD_DEVICE bool is_alone() const { return own_.rows.columns == job_.whole_rows.columns; }
+  SSD_DEVICE bool has_helpers() const { return job_.teams.size > 1 && is_alone(); }
 
-  SSD_DEVICE Classes<Real> classes_from(int first, const Rows<Real>& rows) const {
-    const int end = lesser(first + rows.columns, all_.columns()), top_k = job_.args.selection.top_k;
-    return {first, end,        &rows, end - rows.columns, job_.taken + int64_t{member_.image} * all_.columns(),
-            top_k, end - first};
-  }
-  SSD_DEVICE Classes<Real> all_classes() const { return classes_from(all_.first_class(), job_.whole_rows); }
-  SSD_DEVICE Classes<Real> share_of_classes() const {
-    return classes_from(all_.first_class() + member_.rank * job_.shared_rows.columns, job_.shared_rows);
+  SSD_DEVICE void assign(const Member& member, bool alone) const {
+    auto& assignment = shared<Assignment<Real>>();
+    const int64_t block = int64_t{member.image} * job_.teams.size + member.rank;
+    Territory<Real>& own = assignment.territory;
+    own.image = member.image;
+    own.rows = alone ? job_.whole_rows : job_.shared_rows;
+    own.first = all_.first_class() + member.rank * own.rows.columns;
+    own.end = lesser(own.first + own.rows.columns, all_.columns());
+    own.first_read = own.end - own.rows.columns;
+    own.taken = job_.taken + int64_t{member.image} * all_.columns();
+    own.top_k = job_.args.selection.top_k;
+    own.keys = job_.bands + block * 2 * job_.band_capacity;
+    own.capacity = job_.band_capacity;
+    assignment.kept = job_.kept.nth(block);
+    if (kSoft) {
+      assignment.pool = job_.pool.nth(block);
+    } else {
+      assignment.table = job_.table.nth(block);
+    }
   }
 
   SSD_DEVICE auto make_suppressor() const {
+    const auto& assignment = shared<Assignment<Real>>();
     if constexpr (kSoft) {
-      return SoftSuppressor<Real>(kept(), job_.pool.nth(slot()), all_, job_.decay, job_.args.selection.class_agnostic);
+      return SoftSuppressor<Real>(kept_, assignment.pool, all_, job_.decay, job_.args.selection.class_agnostic);
     } else {
-      return Suppressor<Real>(kept(), job_.table.nth(slot()), job_.decay.iou_threshold);
+      return Suppressor<Real>(kept_, assignment.table, job_.decay.iou_threshold);
     }
   }
 
   // Fills this block's list, and gives its length.
-  SSD_DEVICE int select(Classes<Real> classes, bool may_give_up) {
-    for (int i = classes.first + thread_index(); i < classes.end; i += thread_count()) classes.taken[i] = 0;
+  SSD_DEVICE int select() {
+#pragma unroll 1
+    for (int i = own_.first + thread_index(); i < own_.end; i += thread_count()) own_.taken[i] = 0;
+    open_classes_ = own_.end - own_.first;
     auto suppressor = make_suppressor();
-    const int capacity = job_.kept.capacity, shares = classes.rows == &job_.whole_rows ? 1 : job_.teams.size;
-    const auto is_unfinished = [&] { return suppressor.count() < capacity && classes.open > 0; };
-    BandReader<Real> reader(all_, member_.image, band_keys(), job_.band_capacity, shares * job_.first_priors,
-                            job_.first_room);
-    for (int bands = 0; is_unfinished() && !reader.exhausted(); ++bands) {
-      // A second band is worth trying if it is likely to be the last.
-      if (may_give_up && bands >= (3 * suppressor.count() < capacity ? 1 : 2)) return kGaveUp;
-      const Band<Real> band = reader.next(classes, space_.band);
-      for (int first = 0; first < band.size && is_unfinished(); first += thread_count()) {
-        const int size = lesser(thread_count(), band.size - first);
-        suppressor.take(read_candidate(band.keys + first, size, classes), size, space_.chunk);
+    const int wanted = job_.kept.capacity;
+    const auto is_unfinished = [&] { return suppressor.count() < wanted && open_classes_ > 0; };
+    BandReader<Real> reader(all_, own_, (is_alone() ? 1 : job_.teams.size) * job_.first_priors, job_.first_room);
+    while (is_unfinished()) {
+      Band<Real> band = reader.next(open_classes_ == own_.end - own_.first, space_.band);
+      for (; band.size > 0 && is_unfinished(); band.keys += thread_count(), band.size -= thread_count()) {
+        offer_chunk(band.keys, lesser(thread_count(), band.size), suppressor);
       }
+      if (!is_unfinished() || reader.exhausted()) break;
+      // A leader tries a second band alone if that is likely to be the last.
+      const bool needs_few = reader.priors() == job_.first_priors && 2 * suppressor.count() >= wanted;
+      if (has_helpers() && !needs_few) return kGaveUp;
+      reader.widen(needs_few);
     }
     suppressor.finish();
     return suppressor.count();
   }
 
-  SSD_DEVICE Candidate<Real> read_candidate(const Key<Real>* keys, int size, Classes<Real>& classes) {
-    Candidate<Real> candidate{};
-    candidate.is_present = thread_index() < size;
-    if (candidate.is_present) candidate.key = keys[thread_index()], candidate.box = final_box(candidate.key);
-    const int column = all_.column_of(candidate.key);
-    candidate.group = job_.args.selection.class_agnostic ? 0 : column;
-    if (classes.top_k < all_.priors()) candidate.is_present = is_in_top_k(column, size, classes);
-    return candidate;
+  template <class AnySuppressor>
+  SSD_DEVICE void offer_chunk(const Key<Real>* keys, int size, AnySuppressor& suppressor) {
+    const bool is_present = thread_index() < size;
+    const Key<Real> key = is_present ? keys[thread_index()] : 0;
+    const int column = all_.column_of(key);
+    Candidate<Real> candidate{{}, job_.args.selection.class_agnostic ? 0 : column};
+    if (is_present) candidate.corners = corners_of(measure(final_box(key)));
+    const bool is_hopeful = own_.top_k < all_.priors() ? is_in_top_k(column, size) : is_present;
+    suppressor.take(keys, size, candidate, is_hopeful, space_.chunk);
   }
 
   // Counts the chunk's candidates towards their classes. Their order matters only in a class that overflows.
-  SSD_DEVICE bool is_in_top_k(int column, int size, Classes<Real>& classes) {
+  SSD_DEVICE bool is_in_top_k(int column, int size) {
     const bool is_present = thread_index() < size;
-    const int turn = is_present ? atomicAdd(&classes.taken[column], 1) : -1;
-    if (!__syncthreads_or(turn >= classes.top_k - 1)) return is_present;
+    const int turn = is_present ? atomicAdd(&own_.taken[column], 1) : -1;
+    if (!__syncthreads_or(turn >= own_.top_k - 1)) return is_present;
     Chunk<Real>& chunk = space_.chunk;
     chunk.groups[thread_index()] = column;
     chunk.group_sieve.add(warp_index(), column);
     const unsigned present = ballot(is_present);
     if (lane_index() == 0) chunk.hopeful[warp_index()] = present;
-    classes.open -= __syncthreads_count(turn == classes.top_k - 1);
+    open_classes_ -= __syncthreads_count(turn == own_.top_k - 1);
 
     // The class's last few in the chunk are too many. A candidate is in if that many come after it.
-    int excess = is_present ? classes.taken[column] - classes.top_k : 0;
+    int excess = is_present ? own_.taken[column] - own_.top_k : 0;
     unsigned later = ~1u << lane_index();
+#pragma unroll 1
     for (int word = warp_index(); excess > 0 && word * kWarp < size; ++word, later = kAllLanes) {
       unsigned alike = chunk.group_sieve.suspects(column, word) & chunk.hopeful[word] & later;
       excess -= __popc(alike);
@@ -147,7 +180,7 @@ class ImageDetector {
 
   SSD_DEVICE Box<Real> final_box(Key<Real> key) const {
     const DetectArgs& args = job_.args;
-    const int image = member_.image, prior = all_.prior_of(key);
+    const int image = own_.image, prior = all_.prior_of(key);
     const Box<Real> given = load_four<Real>(args.boxes, image, prior);
     if (args.activation == Activation::none) return given;
     const Box<Real> box =
@@ -162,12 +195,12 @@ class ImageDetector {
   // Replaces this block's list with the best of the whole team's, and gives its length.
   SSD_DEVICE int merge_lists() {
     const int capacity = job_.kept.capacity;
-    const Key<Real>* lists = job_.kept.nth(slot() - member_.rank).keys;
+    const Key<Real>* lists = job_.kept.nth(int64_t{own_.image} * job_.teams.size).keys;
     const auto for_each_key = [&](auto visit) {
       for (int i = thread_index(); i < job_.teams.size * capacity; i += thread_count()) visit(lists[i]);
     };
     const Key<Real> floor = block_cutoff<Real>(capacity, thread_count(), for_each_key, 1);
-    Key<Real>* best = band_keys();
+    Key<Real>* best = own_.keys;
     const int size = block_append([&](auto next_slot) {
       for_each_key([&](Key<Real> key) {
         if (key >= floor) best[next_slot()] = key;
@@ -175,30 +208,33 @@ class ImageDetector {
     });
     const Key<Real> key = thread_index() < size ? best[thread_index()] : 0;
     const int row = block_rank(key, size, space_.band.sort);
-    if (key && row < capacity) kept().set(row, key, final_box(key), 0);
+    if (key && row < capacity) kept_.keys[row] = key;
     __syncthreads();
     return lesser(size, capacity);
   }
 
   SSD_DEVICE void write(int count) const {
     const Detections& out = job_.args.out;
-    const KeptList<Real> list = kept();
     const int rows = out.boxes.size[1];
+#pragma unroll 1
     for (int row = thread_index(); row < rows; row += thread_count()) {
-      const int64_t place = int64_t{member_.image} * rows + row;
-      const Key<Real> key = row < count ? list.keys[row] : 0;
-      out.boxes.as<Quad<Real>>()[place] = key ? list.boxes[row] : Quad<Real>{};
+      const int64_t place = int64_t{own_.image} * rows + row;
+      const Key<Real> key = row < count ? kept_.keys[row] : 0;
+      const Box<Real> box = key ? final_box(key) : Box<Real>{};
+      out.boxes.as<Quad<Real>>()[place] = {box.x1, box.y1, box.x2, box.y2};
       out.scores.as<Real>()[place] = key ? value_of<Real>(key) : 0;
       out.labels.as<int64_t>()[place] = key ? all_.column_of(key) : -1;
       out.indices.as<int64_t>()[place] = key ? all_.prior_of(key) : -1;
     }
-    if (thread_index() == 0) out.counts.as<int64_t>()[member_.image] = count;
+    if (thread_index() == 0) out.counts.as<int64_t>()[own_.image] = count;
   }
 
   const Detection<Real>& job_;
   const Candidates<Real>& all_;
   Workspace<Real>& space_;
-  const Member member_;
+  const Territory<Real>& own_;
+  const KeptList<Real>& kept_;
+  int open_classes_;  // those that have not used up their top_k
 };
 
 // A few lanes own a prior.
@@ -213,8 +249,8 @@ __global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Rea
 template <class Real, bool kSoft>
 __global__ void __launch_bounds__(kThreads<Real, kSoft>, 1)
     select_detections(const __grid_constant__ Detection<Real> job) {
-  const Member member = job.teams.join();
-  if (member.rank >= 0) ImageDetector<Real, kSoft>(job, member).run();
+  const Member& member = job.teams.join();
+  if (member.rank >= 0) ImageDetector<Real, kSoft>(job).run(member);
 }
 
 // How many classes each member of a team takes. With all of them, an image has one block.
@@ -251,9 +287,9 @@ void run(const DetectArgs& args, Context& context) {
   job.whole_rows = narrowed_rows<Real>(args.scores, classes), job.shared_rows = narrowed_rows<Real>(args.scores, share);
 
   // Most images reach K detections within 4 K candidates, and one chunk is much quicker than two.
-  const int64_t wanted = greater(lesser<int64_t>(4 * most_kept + 64, greater(threads, 512) * 7 / 8), 2 * most_kept);
+  const int64_t wanted = greater(lesser<int64_t>(4 * most_kept + 64, greater(threads, 512) * 15 / 16), 2 * most_kept);
   job.first_priors = lesser<int64_t>(wanted, BandReader<Real>::kMostPriors);
-  job.first_room = ceil_div(job.first_priors + job.first_priors / 8, threads) * threads;
+  job.first_room = ceil_div(job.first_priors, threads) * threads;
   // A band costs a few passes over the scores at worst, so the largest must hold a fixed share of them.
   constexpr int64_t kLeastCapacity = 4096, kMostBands = 32;
   job.band_capacity = lesser(priors * classes, greater(kLeastCapacity, priors * share / kMostBands));
