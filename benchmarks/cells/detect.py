@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,10 @@ def check_detect_peer(args: tuple, result: checks.DetectionList) -> None:
     checks.assert_lists_close(result, DETECT.bound(ssd_ext, args).run().to_list(), spare=0.01)
 
 
+def check_soft_peer(args: tuple, result: checks.DetectionList) -> None:
+    checks.assert_lists_close(result, SOFT_DETECT.bound(ssd_ext, args).run().to_list(), spare=0.01)
+
+
 def check_multiclass_peer(args: tuple, result: checks.DetectionList) -> None:
     checks.assert_lists_close(result, ssd_ext.multiclass_nms(*args).to_list(), spare=0.01)
 
@@ -31,6 +36,15 @@ DETECT = Op(
     must_read=0,
     agree=checks.assert_detections_close,
     check_peer=check_detect_peer,
+)
+SOFT_DETECT = replace(
+    DETECT,
+    peers={
+        "loop": Peer("with_soft_nms.detect_by_loop", BOTH),
+        "compiled": Peer("with_soft_nms.detect_compiled", BOTH),
+    },
+    options={**DETECT.options, "soft": "gaussian"},
+    check_peer=check_soft_peer,
 )
 MULTICLASS_NMS = Op(
     "multiclass_nms",
@@ -96,6 +110,14 @@ def detect_cells() -> list[Cell]:
     ]
 
 
+def soft_cells() -> list[Cell]:
+    cell = partial(Cell, SOFT_DETECT, goal=20)
+    return [
+        cell("soft_b1_c21", "Soft-NMS, batch 1, 21 columns", partial(head_args, 1, 21)),
+        cell("soft_b8_c81", "Soft-NMS, batch 8, 81 columns", partial(head_args, 8, 81)),
+    ]
+
+
 def multiclass_nms_cells() -> list[Cell]:
     multiclass = partial(Cell, MULTICLASS_NMS)
     return [
@@ -106,4 +128,4 @@ def multiclass_nms_cells() -> list[Cell]:
     ]
 
 
-CELLS = [*detect_cells(), *multiclass_nms_cells()]
+CELLS = [*detect_cells(), *soft_cells(), *multiclass_nms_cells()]

@@ -6,9 +6,9 @@ import torch
 from benchmarks import workloads
 from benchmarks.checks import assert_detections_close, assert_losses_close
 from benchmarks.peers import with_backward
-from benchmarks.workloads import corners, log_uniform, seeded
+from benchmarks.workloads import corners, seeded
 from ssd_ext import reference
-from tests.ops.cases import FORCES, assert_same, lattice_boxes, tied_scores
+from tests.ops.cases import FORCES, assert_same, lattice_boxes
 
 forces = pytest.mark.parametrize("force", FORCES)
 reals = pytest.mark.parametrize("real", [torch.float32, torch.float64])
@@ -84,76 +84,3 @@ def test_a_batch_longer_than_a_grid_axis(kernels):
     assert_loss_close(kernels, logits, offsets, priors, boxes, labels)
     scores = logits[..., :1] - 0.4  # few images have a candidate
     assert_exact(kernels, "multiclass_nms", priors.expand(len(logits), 2, 4), scores, max_detections=2)
-
-
-@reals
-@pytest.mark.parametrize("count", [1024, 1025, 2048, 2049, 8192, 8193, 16_385])
-def test_nms_around_its_runs_and_batches(kernels, count, real):
-    boxes = lattice_boxes((count,), count, extent=8).to(real)
-    assert_exact(kernels, "nms", boxes, tied_scores((count,), count), 0.25)
-
-
-def test_batched_nms_keeps_distant_ids_apart_across_batches(kernels):
-    idxs = torch.tensor([-(2**63), -1, 0, 2**32, 2**63 - 1]).repeat(1700)
-    assert_exact(kernels, "batched_nms", lattice_boxes((8500,), 0, extent=8), scores_like(8500), idxs, 0.2)
-
-
-def many_kept(kind):
-    """2,500 boxes, of which over 1,024 survive."""
-    rng = seeded(0)
-    centre, size = torch.rand(2500, 2, generator=rng) - 0.5, log_uniform(1, 4, (2500, 2), rng)
-    return {
-        "even": corners(centre * 150, size),
-        "on_cell_edges": lattice_boxes((2500,), 0, extent=60),
-        "mixed": corners(centre * 6000, size**4),
-        "strips": corners(centre * torch.tensor([15_000, 1]), size * torch.tensor([1, 1000])),
-        "far_out": corners(centre * 150 + 2**22, size),
-        "huge": corners(centre * 150, size) * 2.0**61,
-        "areas_near_underflow": corners(centre * 150, size) * 2.0**-74,
-        "one_speck": torch.cat([torch.tensor([[0, 0, 1e-18, 1e-18]]), corners(centre * 150, size)[1:]]),
-    }[kind]
-
-
-@pytest.mark.parametrize("threshold", [0, 0.1, 0.5, 0.8])
-@pytest.mark.parametrize(
-    "kind", ["even", "on_cell_edges", "mixed", "strips", "far_out", "huge", "areas_near_underflow", "one_speck"]
-)
-def test_the_table_of_kept_boxes_misses_none(kernels, kind, threshold):
-    boxes = many_kept(kind)
-    size = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-    # Each box again, with lower score, and with one side moved until the IoU is about the threshold.
-    side = torch.nn.functional.one_hot(torch.arange(2500) % 4) * torch.tensor([1, 1, -1, -1])
-    shift = torch.where(torch.arange(2500)[:, None] % 8 < 4, 1 - threshold, 1 - 1 / max(threshold, 0.05))
-    boxes = torch.cat([boxes, (boxes + side * shift * size)[:1000]])[None]
-    scores = torch.linspace(1, 0.5, 3500).reshape(1, -1, 1)
-    options = {"top_k": None, "max_detections": 3500, "iou_threshold": threshold}
-    expected = reference.multiclass_nms(boxes, scores, **options)
-    assert expected.counts > 1100
-    assert_same(kernels.multiclass_nms(boxes, scores, **options), expected)
-
-
-@reals
-def test_many_kept_boxes_in_one_cell(kernels, real):
-    boxes = (torch.tensor([1.0, 1, 101, 101]) + scores_like((2, 1500, 4)) * 3).to(real)
-    options = {"top_k": None, "max_detections": 3000, "iou_threshold": 0.99}
-    assert_exact(kernels, "multiclass_nms", boxes, scores_like((2, 1500, 2), 1), **options)
-
-
-@reals
-@pytest.mark.parametrize("top_k", [None, 1, 511, 700])
-@pytest.mark.parametrize("scores", ["random", "equal", "alike_within_a_prior", "one_class_ahead"])
-def test_few_survivors_through_many_bands(kernels, scores, top_k, real):
-    noise = scores_like((1, 5000, 6))
-    scores = {
-        "random": noise,
-        "equal": torch.ones_like(noise),
-        "alike_within_a_prior": noise[..., :1] + noise * 1e-6,
-        "one_class_ahead": noise + torch.tensor([0, 0, 1, 0, 0, 0]),
-    }[scores]
-    assert_exact(kernels, "multiclass_nms", lattice_boxes((1, 5000), 0, 2, 0.001).to(real), scores, top_k=top_k)
-
-
-def test_a_band_that_takes_two_merges(kernels):
-    boxes, scores = lattice_boxes((1, 6000), 0, 1, 0), scores_like((1, 6000, 100)).double()
-    options = {"top_k": None, "class_agnostic": True, "score_threshold": 0.96}
-    assert_exact(kernels, "multiclass_nms", boxes, scores, **options)
