@@ -91,6 +91,16 @@ def print_means(rows: dict[str, dict[str, float]], baseline: dict[str, dict[str,
             )
 
 
+def device_seconds(paths: list[Path]) -> dict[str, float]:
+    """Our cells' times on a GPU, from pytest-benchmark's files."""
+    entries = (entry for path in paths for entry in json.loads(path.read_text())["benchmarks"])
+    return {
+        entry["group"].removeprefix("cuda-"): entry["extra_info"]["device_seconds"]
+        for entry in entries
+        if entry["extra_info"].get("contender") == "ours" and "device_seconds" in entry["extra_info"]
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.instruction_model", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the start of OP-CELL")
@@ -98,11 +108,13 @@ def main() -> None:
     parser.add_argument("--lines", type=float, metavar="PERCENT", help="and each source line with at least this share")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the figures as JSON")
     parser.add_argument("--baseline", type=Path, metavar="FILE", help="compare with figures saved earlier")
+    parser.add_argument("--clock", type=Path, nargs="+", default=[], metavar="FILE", help="compare with GPU timings")
     options = parser.parse_args()
     if os.environ.get("SSD_EXT_ISA") != "ptx":
         parser.error("set SSD_EXT_ISA=ptx, with a build that has the PTX runner on PYTHONPATH")
     data = os.environ.get("SSD_TEST_DATA")
     baseline = json.loads(options.baseline.read_text()) if options.baseline else {}
+    measured = device_seconds(options.clock)
 
     print(
         "A model from instruction counts, not a measurement. A sector is 32 bytes of global memory that a warp touched."
@@ -119,6 +131,8 @@ def main() -> None:
             for key, value in rows[name].items()
         )
         print(f"{name:30}", ", ".join(figures), flush=True)
+        if name in measured:
+            print(f"  measured on a GPU: {measured[name] * 1e9 / rows[name]['cycles']:.2f} ns for each modelled cycle")
         for kernel, launches in by_kernel(counts).items() if options.kernels or options.lines else ():
             print(kernel_line(kernel, launches), *profile_lines(launches, options.lines or 101), sep="\n")
     print_means(rows, baseline)

@@ -59,6 +59,7 @@ else()
 endif()
 set(CMAKE_CUDA_COMPILER "${nvcc}")
 enable_language(CUDA)
+string(REGEX REPLACE "-+use_fast_math" "" CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS}")  # no flag undoes its exp and log
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/ops/*.cu csrc/cuda/*.cu)
 add_library(ssd_cuda STATIC ${cuda_sources})
