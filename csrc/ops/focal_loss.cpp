@@ -86,7 +86,7 @@ class FocalPass {
 
     weigh_specials(tile, weight * 0);  // NaN stays NaN
     V sum = {};
-    with_gamma(terms_.options.gamma, [&](auto kind) {
+    focal_.with_gamma([&](auto kind) {
       sum = background<kind.value>(values, count, slopes, next(terms_.logits, tile), next(gradient_, tile));
     });
     weigh_specials(tile, weight);

@@ -1,5 +1,5 @@
-// The loss in two launches, and its gradient in one. Each reads the logits once, sixteen bytes to an instruction
-// wherever a line's scores are adjacent.
+// The loss in two launches, and its gradient in one. A block owns a tile of scores. Its threads first take the tile's
+// matches, and flag the special scores in shared memory. Then they read every logit once, sixteen bytes at a time.
 #include "cuda/collectives.h"
 #include "cuda/images.h"
 #include "cuda/ops.h"
@@ -9,206 +9,237 @@ namespace ssd::cuda {
 namespace {
 
 constexpr int kFocalThreads = 128;
-constexpr int kPackBytes = 16, kPacksInFlight = 4;
+constexpr int kPackBytes = 16, kPacksInFlight = 4, kPacksPerTurn = kPacksInFlight * kWarp;
 // Scores per block: as many as leave enough blocks to fill a large GPU.
 constexpr int kLeastScores = 2048, kMostScores = 16384, kEnoughBlocks = 2048;
-// Of a tile's columns, where those are its lines. Its rows' matches are then few beside its scores.
-constexpr int kLongestColumn = 512;
+// Shorter runs would leave most of a warp without a pack.
+constexpr int kShortestPackedRun = 48;
 
-struct Streaming {
-  FocalTerms terms;
+// A tile is read as runs of evenly spaced logits: one for each of its lines, or one for all if they follow each other.
+struct RunLayout {
   ScoreTiling tiling;
-  bool is_one_run;  // a tile's lines follow each other without a gap
-  int64_t step;     // from a logit to the next of its run
-  int slots;        // that a run's scores take among the tile's flags: whole packs, wherever the run starts in one
-  View gradient;
+  bool is_one_run, is_packed;
+  int64_t step;  // from a logit to the next of its run
+  int slots;     // that a run takes among the tile's flags: whole packs, wherever in a pack it starts
+  int turns;     // that a warp needs for a run's packs
 
-  Streaming(const FocalTerms& terms, const View& order, const View& gradient) : terms(terms), gradient(gradient) {
-    const View& logits = terms.logits;
-    const bool by_column = lies_by_column(order);
+  RunLayout(const View& logits, bool by_column) {
     const int inner = by_column ? 1 : 2, outer = 3 - inner, pack = kPackBytes / element_size(logits.dtype);
     const int64_t scores = logits.size[0] * logits.size[1] * logits.size[2];
     const int capacity = doubled_to(scores / kEnoughBlocks, kLeastScores, kMostScores) - pack;
-    const int longest = by_column ? greater<int>(kLongestColumn, capacity / logits.size[2]) : capacity - pack;
+    // Many short columns rather than a few long ones, so that there are few matches to read.
+    const int longest = by_column ? greater<int>(kPacksPerTurn * pack, capacity / logits.size[2]) : capacity - pack;
+    const auto slots_for = [&](int count) -> int { return ceil_div(count + pack - 1, pack) * pack; };
     step = logits.stride[logits.size[inner] == 1 ? outer : inner];
     is_one_run = logits.size[inner] <= longest && logits.stride[outer] == logits.size[inner] * step;
     tiling = {logits, by_column, capacity, longest};
-    const int length = by_column ? tiling.rows : tiling.columns;
-    const auto slots_for = [&](int count) { return ceil_div(count + pack - 1, pack) * pack; };
-    if (!is_one_run) tiling = {logits, by_column, static_cast<int>(capacity / slots_for(length) * length), longest};
-    slots = slots_for(is_one_run ? tiling.rows * tiling.columns : length);
+    const int length = is_one_run ? tiling.rows * tiling.columns : by_column ? tiling.rows : tiling.columns;
+    slots = slots_for(length), turns = ceil_div(length / pack, kPacksPerTurn);
+    is_packed = step == 1 && length >= kShortestPackedRun;
+    if (!is_one_run) tiling = {logits, by_column, capacity / slots * length, longest};
   }
 };
 
-// A byte for each slot of a tile: 0 for background, or one of these. A slot that is not ours is empty or matched.
-constexpr uint8_t kSkipped = 1, kNotOurs = 2;
+template <class Real, bool kSlope>
+struct Streaming {
+  FocalTerms terms;
+  RunLayout layout;
+  Focal<Real, Real, kSlope> focal;
+  View upstream, gradient;  // with kSlope
+};
+
+// A byte for each slot of a tile: 0 for background, or one of these.
+constexpr uint8_t kSkipped = 1, kMatched = 2;
 struct alignas(kPackBytes) SpecialFlags {
-  uint8_t at[kMostScores + kPackBytes];
+  uint8_t at[kMostScores];
 };
 
 template <class Stored>
 struct alignas(kPackBytes) Pack {
   static constexpr int kSize = kPackBytes / sizeof(Stored);
+  using Flags = std::conditional_t<kSize == 8, uint64_t, std::conditional_t<kSize == 4, uint32_t, uint16_t>>;
   Stored of[kSize];
 };
 
-// A tile as runs of evenly spaced logits, each cut into packs at the multiples of sixteen bytes in memory.
-template <class Stored>
-class Runs {
+// What a block does with its tile: the loss or, with kSlope, its gradient. Each step gives this thread's share of the
+// loss, or writes its share of the gradient.
+template <class Real, bool kSlope, class Stored>
+class TilePass {
  public:
-  static constexpr int kPack = Pack<Stored>::kSize;
-  int count, length;
-
-  SSD_DEVICE Runs(const Streaming& job, const ScoreTile& tile)
-      : job_(job),
-        line_length_(job.tiling.by_column ? tile.rows : tile.columns),
-        logits_(&job.terms.logits.at<Stored>(tile.image, tile.first_row, tile.first_column)),
-        gradient_(&job.gradient.at<Stored>(tile.image, tile.first_row, tile.first_column)) {
-    const int lines = job.tiling.by_column ? tile.columns : tile.rows;
-    count = job.is_one_run ? 1 : lines, length = job.is_one_run ? lines * line_length_ : line_length_;
+  SSD_DEVICE TilePass(const Streaming<Real, kSlope>& job, const ScoreTile& tile)
+      : job_(job), layout_(job.layout), tile_(tile), by_column_(job.layout.tiling.by_column) {
+    const int lines = by_column_ ? tile.columns : tile.rows;
+    runs_ = layout_.is_one_run ? 1 : lines, length_ = layout_.is_one_run ? lines * line_length() : line_length();
+    logits_ = &job.terms.logits.template at<Stored>(tile.image, tile.first_row, tile.first_column);
+    if (kSlope) gradient_ = &job.gradient.template at<Stored>(tile.image, tile.first_row, tile.first_column);
+    scale_ = kSlope ? image_scale<Real>(job.terms, job.upstream, tile.image) : 1;
   }
 
-  SSD_DEVICE const Stored* logits(int run) const { return logits_ + run * job_.terms.logits.stride[outer()]; }
-  SSD_DEVICE Stored* gradient(int run) const { return gradient_ + run * job_.gradient.stride[outer()]; }
-  // The empty slots before a run's first score.
-  SSD_DEVICE int lead(int run) const { return reinterpret_cast<uintptr_t>(logits(run)) / sizeof(Stored) % kPack; }
-
-  SSD_DEVICE int slot(int row, int column) const {
-    const int line = job_.tiling.by_column ? column : row, along = job_.tiling.by_column ? row : column;
-    return job_.is_one_run ? lead(0) + line * line_length_ + along : line * job_.slots + lead(line) + along;
+  SSD_DEVICE Real specials(const Truth& labels) const {
+    uint8_t* flags = shared<SpecialFlags>().at;
+    for (int i = thread_index(); i * kPackBytes < runs_ * layout_.slots; i += kFocalThreads) {
+      reinterpret_cast<Quad<unsigned>*>(flags)[i] = {};
+    }
+    __syncthreads();
+    Real sum = 0;
+    const int64_t* matches = &job_.terms.matches.template at<int64_t>(0, tile_.image, tile_.first_row);
+    for (int first = warp_index() * kWarp; first < tile_.rows; first += kFocalThreads) {
+      const int row = first + lane_index();
+      const int64_t box = row < tile_.rows ? matches[row] : kBackground;
+      for (unsigned ignored = ballot(box < kBackground); ignored; ignored &= ignored - 1) {
+#pragma unroll 1
+        for (int column = lane_index(); column < tile_.columns; column += kWarp) {
+          flags[slot(first + __ffs(ignored) - 1, column)] = kSkipped;
+        }
+      }
+      if (box < 0) continue;
+      const int64_t label = box < labels.count ? labels.boxes.at<int64_t>(tile_.image, labels.start + box, 0) : -1;
+      if (label < 0 || label >= layout_.tiling.classes) sum = NAN;
+      if (label < tile_.first_column || label >= tile_.first_column + tile_.columns) continue;
+      flags[slot(row, label - tile_.first_column)] = kMatched;
+      sum += matched(tile_.first_row + row, label);
+    }
+    __syncthreads();
+    return sum;
   }
+
+  // The whole packs. A warp takes up to 128 of one run at a time.
+  template <Gamma kGamma>
+  SSD_DEVICE Real packs() const {
+    Real sum = 0;
+#pragma unroll 1
+    for (unsigned turn = warp_index(); turn < runs_ * layout_.turns; turn += kFocalThreads / kWarp) {
+      const int index = turn / layout_.turns, first = (turn % layout_.turns * kPacksPerTurn + lane_index()) * kPack;
+      const Run run = this->run(index);
+      const int start = run.head + first, left = length_ - start;
+      Pack<Stored> logits[kPacksInFlight];
+#pragma unroll
+      for (int k = 0; k < kPacksInFlight; ++k) {
+        if (k * kStride + kPack <= left)
+          logits[k] = *reinterpret_cast<const Pack<Stored>*>(run.logits + start + k * kStride);
+      }
+#pragma unroll
+      for (int k = 0; k < kPacksInFlight; ++k) {
+        if (k * kStride + kPack <= left) sum += pack<kGamma>(logits[k], run, start + k * kStride);
+      }
+    }
+    return sum;
+  }
+
+  // One by one: the scores before a run's first whole pack and after its last, or all of them if there are no packs.
+  template <Gamma kGamma>
+  SSD_DEVICE Real singles() const {
+    const unsigned per_run = layout_.is_packed ? 2 * kPack : length_;
+    Real sum = 0;
+#pragma unroll 2
+    for (unsigned i = thread_index(); i < runs_ * per_run; i += kFocalThreads) {
+      const Run run = this->run(i / per_run);
+      int at = i % per_run;
+      if (layout_.is_packed && at >= run.head) at += (length_ - run.head) / kPack * kPack;
+      if (at >= length_ || run.flags[at] == kMatched) continue;
+      const Real result = job_.focal.template background<kGamma>(run.logits[at * layout_.step]) * !run.flags[at];
+      if (kSlope) run.gradient[at] = Stored(result * weight());
+      sum += result;
+    }
+    return sum;
+  }
+
+  SSD_DEVICE Real weight() const { return scale_ * job_.focal.negative_weight(); }
 
  private:
-  SSD_DEVICE int outer() const { return job_.tiling.by_column ? 2 : 1; }
+  static constexpr int kPack = Pack<Stored>::kSize, kStride = kWarp * kPack;
 
-  const Streaming& job_;
-  int line_length_;
-  const Stored* logits_;
-  Stored* gradient_;
-};
+  struct Run {
+    const Stored* logits;
+    Stored* gradient;
+    const uint8_t* flags;  // aligned as the logits are
+    int head;              // the scores before the first multiple of sixteen bytes
+  };
 
-// Flags the tile's special scores, and gives this thread's share of the matched ones' loss or writes their gradient.
-template <class Real, bool kSlope, class Stored>
-SSD_DEVICE Real take_specials(const Streaming& job, const Truth& labels, const ScoreTile& tile,
-                              const Runs<Stored>& runs, Real scale) {
-  const FocalTerms& terms = job.terms;
-  auto& flags = shared<SpecialFlags>();
-  for (int i = thread_index(); i * kPackBytes < runs.count * job.slots; i += kFocalThreads) {
-    reinterpret_cast<Quad<unsigned>*>(flags.at)[i] = {};
+  SSD_DEVICE int line_length() const { return by_column_ ? tile_.rows : tile_.columns; }
+
+  SSD_DEVICE Run run(int index) const {
+    const View &source = job_.terms.logits, &target = job_.gradient;
+    const Stored* logits = logits_ + index * (by_column_ ? source.stride[2] : source.stride[1]);
+    const int lead = reinterpret_cast<uintptr_t>(logits) / sizeof(Stored) % kPack;
+    return {logits, gradient_ + index * (by_column_ ? target.stride[2] : target.stride[1]),
+            shared<SpecialFlags>().at + index * layout_.slots + lead, -lead & (kPack - 1)};
   }
-  __syncthreads();
-  Real sum = 0;
-  const int64_t* matches = &terms.matches.at<int64_t>(0, tile.image, tile.first_row);
-  for (int first = warp_index() * kWarp; first < tile.rows; first += kFocalThreads) {
-    const int row = first + lane_index(), prior = tile.first_row + row;
-    const int64_t box = row < tile.rows ? matches[row] : kBackground;
-    for (unsigned ignored = ballot(box < kBackground); ignored; ignored &= ignored - 1) {
-      for (int column = lane_index(); column < tile.columns; column += kWarp) {
-        flags.at[runs.slot(first + __ffs(ignored) - 1, column)] = kSkipped;
-      }
-    }
-    if (box < 0) continue;
-    const int64_t label = box < labels.count ? labels.boxes.at<int64_t>(tile.image, labels.start + box, 0) : -1;
-    if (label < 0 || label >= job.tiling.classes) sum = NAN;
-    if (label < tile.first_column || label >= tile.first_column + tile.columns) continue;
-    flags.at[runs.slot(row, label - tile.first_column)] = kNotOurs;
-    const Real target = terms.quality.data ? load<Real>(terms.quality, 0, tile.image, prior) : 1;
-    const Real result =
-        Focal<Real, Real, kSlope>(terms.options).matched(terms.logits.at<Stored>(tile.image, prior, label), target);
-    if (kSlope) job.gradient.at<Stored>(tile.image, prior, label) = Stored(result * scale);
-    sum += result;
-  }
-  __syncthreads();
-  return sum;
-}
 
-// Gives this thread's share of the background's loss, without its weight, or writes the gradient with it.
-template <class Real, bool kSlope, Gamma kGamma, class Stored>
-SSD_DEVICE Real take_background(const Streaming& job, const Runs<Stored>& runs, Real weight) {
-  constexpr int kPack = Pack<Stored>::kSize;
-  using FlagWord = std::conditional_t<kPack == 8, uint64_t, std::conditional_t<kPack == 4, uint32_t, uint16_t>>;
-  const auto* flag_words = reinterpret_cast<const FlagWord*>(shared<SpecialFlags>().at);
-  const Focal<Real, Real, kSlope> focal(job.terms.options);
-  const int per_run = job.slots / kPack, packs = runs.count * per_run;
-  const float run_per_pack = 1.f / per_run;
-  Real sum = 0;
-#pragma unroll 1
-  for (int start = thread_index(); start < packs; start += kPacksInFlight * kFocalThreads) {
-    Pack<Stored> logits[kPacksInFlight];
-    FlagWord flags[kPacksInFlight];
-    int run[kPacksInFlight], first[kPacksInFlight];
+  SSD_DEVICE int slot(int row, int column) const {
+    const int line = by_column_ ? column : row, along = by_column_ ? row : column;
+    const int run_start = run(layout_.is_one_run ? 0 : line).flags - shared<SpecialFlags>().at;
+    return run_start + (layout_.is_one_run ? line * line_length() : 0) + along;
+  }
+
+  SSD_DEVICE Real matched(int prior, int column) const {
+    const FocalTerms& terms = job_.terms;
+    const Real target = terms.quality.data ? load<Real>(terms.quality, 0, tile_.image, prior) : 1;
+    const Real result = job_.focal.matched(terms.logits.at<Stored>(tile_.image, prior, column), target);
+    if (kSlope) job_.gradient.template at<Stored>(tile_.image, prior, column) = Stored(result * scale_);
+    return result;
+  }
+
+  template <Gamma kGamma>
+  SSD_DEVICE Real pack(const Pack<Stored>& logits, const Run& run, int at) const {
+    const auto flags = *reinterpret_cast<const typename Pack<Stored>::Flags*>(run.flags + at);
+    Real results[kPack];
 #pragma unroll
-    for (int k = 0; k < kPacksInFlight; ++k) {
-      const int pack = start + k * kFocalThreads;
-      run[k] = (pack + 0.5f) * run_per_pack;  // exact for so few packs
-      first[k] = pack < packs ? (pack - run[k] * per_run) * kPack - runs.lead(run[k]) : runs.length;
-      if (first[k] >= runs.length) continue;
-      flags[k] = flag_words[pack];
-      const Stored* source = runs.logits(run[k]);
-      if (job.step == 1 && first[k] >= 0 && first[k] + kPack <= runs.length) {
-        logits[k] = *reinterpret_cast<const Pack<Stored>*>(source + first[k]);
-        continue;
-      }
+    for (int i = 0; i < kPack; ++i) results[i] = job_.focal.template background<kGamma>(logits.of[i]);
+    if (flags) {
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        const int at = greater(0, lesser(first[k] + i, runs.length - 1));
-        logits[k].of[i] = source[at * job.step];
-        if (at != first[k] + i) flags[k] |= FlagWord{kNotOurs} << 8 * i;
-      }
+      for (int i = 0; i < kPack; ++i) results[i] *= !run.flags[at + i];  // NaN stays NaN
     }
+    if constexpr (kSlope) {
+      Pack<Stored> slopes;
 #pragma unroll
-    for (int k = 0; k < kPacksInFlight; ++k) {
-      if (first[k] >= runs.length) continue;
-      Real results[kPack];
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) results[i] = focal.template background<kGamma>(logits[k].of[i]);
-      if (flags[k]) {
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) results[i] *= flags[k] >> 8 * i & 0xff ? 0 : 1;  // NaN stays NaN
-      }
-      if constexpr (kSlope) {
-        Pack<Stored> slopes;
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) slopes.of[i] = Stored(results[i] * weight);
-        Stored* target = runs.gradient(run[k]) + first[k];
-        if (!flags[k] && reinterpret_cast<uintptr_t>(target) % kPackBytes == 0) {
-          *reinterpret_cast<Pack<Stored>*>(target) = slopes;
-          continue;
-        }
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) {
-          if (!(flags[k] >> 8 * i & kNotOurs)) target[i] = slopes.of[i];
-        }
+      for (int i = 0; i < kPack; ++i) slopes.of[i] = Stored(results[i] * weight());
+      if (!flags && reinterpret_cast<uintptr_t>(run.gradient + run.head) % kPackBytes == 0) {
+        *reinterpret_cast<Pack<Stored>*>(run.gradient + at) = slopes;
       } else {
 #pragma unroll
-        for (int i = 0; i < kPack; ++i) sum += results[i];
+        for (int i = 0; i < kPack; ++i) {
+          if (!(flags >> 8 * i & kMatched)) run.gradient[at + i] = slopes.of[i];
+        }
       }
     }
+#pragma unroll
+    for (int i = 1; i < kPack; ++i) results[0] += results[i];
+    return results[0];
   }
-  return sum;
-}
 
-// A block owns a tile. A thread takes a few of its rows' matches, and then every 128th pack of its scores.
+  const Streaming<Real, kSlope>& job_;
+  const RunLayout& layout_;
+  const ScoreTile tile_;
+  const bool by_column_;
+  int runs_, length_;
+  const Stored* logits_;
+  Stored* gradient_ = nullptr;
+  Real scale_;
+};
+
+// Without kSlope, it leaves the tile's loss in `sums`.
 template <class Real, bool kSlope>
-SSD_DEVICE Real take_tile(const Streaming& job, const Truth& labels, Real scale) {
-  const ScoreTile tile = job.tiling.tile(labels.image, blockIdx.x % job.tiling.per_image);
-  const Real weight = scale * static_cast<Real>(job.terms.options.negative_weight);
+__global__ void __launch_bounds__(kFocalThreads, kNarrowBlocks<Real>)
+    stream_tiles(const __grid_constant__ Streaming<Real, kSlope> job, const __grid_constant__ ImageGroup images,
+                 Real* sums) {
+  const ScoreTiling& tiling = job.layout.tiling;
+  const Truth labels = images[blockIdx.x / tiling.per_image];
   Real sum;
   with_elements<Real>(job.terms.logits, [&](auto* typed) {
-    const Runs<std::remove_pointer_t<decltype(typed)>> runs(job, tile);
-    sum = take_specials<Real, kSlope>(job, labels, tile, runs, scale);
-    with_gamma(job.terms.options.gamma, [&](auto kind) {
-      sum += weight * take_background<Real, kSlope, decltype(kind)::value>(job, runs, weight);
+    const TilePass<Real, kSlope, std::remove_pointer_t<decltype(typed)>> pass(
+        job, tiling.tile(labels.image, blockIdx.x % tiling.per_image));
+    sum = pass.specials(labels);
+    job.focal.with_gamma([&](auto kind) {
+      constexpr Gamma kGamma = decltype(kind)::value;
+      sum += pass.weight() * pass.template singles<kGamma>();
+      if (job.layout.is_packed) sum += pass.weight() * pass.template packs<kGamma>();
     });
   });
-  return sum;
-}
-
-template <class Real>
-__global__ void __launch_bounds__(kFocalThreads, kNarrowBlocks<Real>)
-    sum_tiles(const __grid_constant__ Streaming job, const __grid_constant__ ImageGroup labels, Real* sums) {
-  const Real sum = block_sum(take_tile<Real, false>(job, labels[blockIdx.x / job.tiling.per_image], Real{1}));
-  if (thread_index() == 0) sums[labels.first * job.tiling.per_image + blockIdx.x] = sum;
+  if constexpr (!kSlope) {
+    sum = block_sum(sum);
+    if (thread_index() == 0) sums[images.first * tiling.per_image + blockIdx.x] = sum;
+  }
 }
 
 // A block owns an image.
@@ -222,12 +253,11 @@ __global__ void sum_images(const __grid_constant__ FocalLossArgs args, Real* sum
   if (thread_index() == 0) finish_image<Real>(args, blockIdx.x, sum);
 }
 
-template <class Real>
-__global__ void __launch_bounds__(kFocalThreads, kNarrowBlocks<Real>)
-    write_slopes(const __grid_constant__ Streaming job, const __grid_constant__ ImageGroup labels,
-                 const __grid_constant__ View upstream) {
-  const Truth truth = labels[blockIdx.x / job.tiling.per_image];
-  take_tile<Real, true>(job, truth, image_scale<Real>(job.terms, upstream, truth.image));
+template <class Real, bool kSlope>
+void launch_tiles(Gpu& gpu, const Streaming<Real, kSlope>& job, Real* sums) {
+  for_each_group(job.terms.labels, job.terms.logits.size[0], [&](const ImageGroup& group) {
+    gpu.launch(stream_tiles<Real, kSlope>, group.count * job.layout.tiling.per_image, kFocalThreads, job, group, sums);
+  });
 }
 
 template <class Real>
@@ -237,25 +267,20 @@ void focal_forward(const FocalLossArgs& args, Context& context) {
   Real* sums = nullptr;
   int per_image = 0;
   if (logits.size[0] * logits.size[1] > 0) {
-    const Streaming job(args.terms, logits, View{});
-    per_image = job.tiling.per_image;
+    const RunLayout layout(logits, lies_by_column(logits));
+    per_image = layout.tiling.per_image;
     gpu.allocate([&](auto take) { take(sums, logits.size[0] * per_image); });
-    for_each_group(args.terms.labels, logits.size[0], [&](const ImageGroup& group) {
-      gpu.launch(sum_tiles<Real>, group.count * per_image, kFocalThreads, job, group, sums);
-    });
+    launch_tiles<Real, false>(gpu, {args.terms, layout, {args.terms.options}}, sums);
   }
   gpu.launch(sum_images<Real>, logits.size[0], doubled_to(per_image, kWarp, kMaxThreads), args, sums, per_image);
 }
 
 template <class Real>
 void focal_backward(const FocalLossBackwardArgs& args, Context& context) {
-  const View& gradient = args.gradient;
-  if (gradient.size[0] * gradient.size[1] == 0) return;
-  const Streaming job(args.terms, gradient, gradient);
+  if (args.gradient.size[0] * args.gradient.size[1] == 0) return;
+  const RunLayout layout(args.terms.logits, lies_by_column(args.gradient));
   Gpu gpu(context);
-  for_each_group(args.terms.labels, gradient.size[0], [&](const ImageGroup& group) {
-    gpu.launch(write_slopes<Real>, group.count * job.tiling.per_image, kFocalThreads, job, group, args.upstream);
-  });
+  launch_tiles<Real, true>(gpu, {args.terms, layout, {args.terms.options}, args.upstream, args.gradient}, nullptr);
 }
 
 }  // namespace

@@ -69,18 +69,6 @@ SSD_SHARED T image_scale(const FocalTerms& terms, const View& upstream, int64_t 
 // The exponents that have a shorter formula.
 enum class Gamma { zero, two, any };
 
-// Calls use(kind) with a std::integral_constant.
-template <class Use>
-SSD_SHARED void with_gamma(double gamma, Use&& use) {
-  if (gamma == 2) {
-    use(std::integral_constant<Gamma, Gamma::two>{});
-  } else if (gamma == 0) {
-    use(std::integral_constant<Gamma, Gamma::zero>{});
-  } else {
-    use(std::integral_constant<Gamma, Gamma::any>{});
-  }
-}
-
 // sigmoid(x), 1 - sigmoid(x) and ln(1 + e^-|x|), each with a small relative error for any x.
 template <class V>
 struct Logistic {
@@ -97,11 +85,24 @@ struct Logistic {
 template <class T, class V, bool kSlope>
 class Focal {
  public:
-  SSD_SHARED explicit Focal(const FocalOptions& options)
+  Focal(const FocalOptions& options)
       : positive_weight_(M::constant(options.positive_weight)),
         negative_weight_(M::constant(options.negative_weight)),
         gamma_(M::constant(options.gamma)),
-        floor_(M::constant(options.smoothing / 2)) {}
+        floor_(M::constant(options.smoothing / 2)),
+        kind_(options.gamma == 2   ? Gamma::two
+              : options.gamma == 0 ? Gamma::zero
+                                   : Gamma::any) {}
+
+  SSD_SHARED V negative_weight() const { return negative_weight_; }
+
+  // Calls use(kind) with a std::integral_constant.
+  template <class Use>
+  SSD_SHARED void with_gamma(Use&& use) const {
+    if (kind_ == Gamma::two) return use(std::integral_constant<Gamma, Gamma::two>{});
+    if (kind_ == Gamma::zero) return use(std::integral_constant<Gamma, Gamma::zero>{});
+    use(std::integral_constant<Gamma, Gamma::any>{});
+  }
 
   // For the target 0, and still to be multiplied by the negative weight.
   template <Gamma kGamma>
@@ -118,7 +119,8 @@ class Focal {
     const V rest = 1 - target, shift = floor_ * (rest - target), yes = target + shift, no = rest - shift;
     const V entropy = (x > 0 ? no : -yes) * x + s.log_term, error = rest * s.p - target * s.q;
     const auto is_exact = M::abs(error) < T(sizeof(T) == 4 ? FLT_MIN : DBL_MIN);  // the power's slope can be infinite
-    const V focus = gamma_ == 0 ? M::constant(1) : is_exact ? V{} : M::pow(M::abs(error), gamma_);
+    V focus = kind_ == Gamma::two ? error * error : M::constant(1);
+    if (kind_ == Gamma::any) focus = is_exact ? V{} : M::pow(M::abs(error), gamma_);
     const V focus_slope = is_exact ? V{} : gamma_ * focus * (s.p * s.q / error);
     const V weight = positive_weight_ * target + negative_weight_ * rest;
     return weight * (kSlope ? focus_slope * entropy + focus * (no * s.p - yes * s.q) : focus * entropy);
@@ -127,6 +129,7 @@ class Focal {
  private:
   using M = Math<V>;
   V positive_weight_, negative_weight_, gamma_, floor_;  // the floor is the smoothed target 0
+  Gamma kind_;
 };
 
 // An image's scores are taken in the order of the gradient's memory: as lines that are either rows or columns.
