@@ -36,8 +36,8 @@ struct Math {
   static SSD_SHARED V constant(double x) { return static_cast<V>(x); }
   static SSD_SHARED V abs(V x) { return std::fabs(x); }
   static SSD_SHARED V sqrt(V x) { return std::sqrt(x); }
-  static SSD_SHARED V pow(V x, V exponent) { return std::pow(x, exponent); }  // for an exponent above 0
-  static SSD_SHARED V atan2(V y, V x) { return std::atan2(y, x); }            // for x and y above 0
+  static SSD_SHARED V pow(V x, V exponent) { return exp(exponent * log(x)); }  // for an exponent above 0
+  static SSD_SHARED V atan2(V y, V x) { return std::atan2(y, x); }             // for x and y above 0
 
   // These trade the last bits for speed.
   static SSD_SHARED V multiply_add(V a, V b, V c) { return std::fma(a, b, c); }

@@ -80,8 +80,6 @@ SSD_SHARED Vec<float> atan2(Vec<float> y, Vec<float> x) {
   return y > x ? 1.57079633f - series * ratio : series * ratio;
 }
 
-SSD_SHARED Vec<float> pow(Vec<float> x, Vec<float> exponent) { return exp(exponent * log(x)); }
-
 SSD_SHARED Vec<float> sqrt(Vec<float> x) {
 #ifdef SSD_X86
   return SSD_X86(sqrt_ps)(x);
@@ -96,7 +94,6 @@ inline Vec<double> softmax_exp(Vec<double> x) { return exp(x); }
 inline Vec<double> log(Vec<double> x) { return lane_by_lane<Math<double>::log>(x); }
 inline Vec<double> sqrt(Vec<double> x) { return lane_by_lane<Math<double>::sqrt>(x); }
 inline Vec<double> atan2(Vec<double> y, Vec<double> x) { return lane_by_lane<Math<double>::atan2>(y, x); }
-inline Vec<double> pow(Vec<double> x, Vec<double> exponent) { return lane_by_lane<Math<double>::pow>(x, exponent); }
 
 template <class T>
 struct VectorMath {
@@ -111,7 +108,7 @@ struct VectorMath {
   static SSD_SHARED Vec<T> constant(double x) { return splat(static_cast<T>(x)); }
   static SSD_SHARED Vec<T> abs(Vec<T> x) { return (Vec<T>)((IntVec<T>)x & std::numeric_limits<Int<T>>::max()); }
   static SSD_SHARED Vec<T> sqrt(Vec<T> x) { return SSD_ISA::sqrt(x); }
-  static SSD_SHARED Vec<T> pow(Vec<T> x, Vec<T> exponent) { return SSD_ISA::pow(x, exponent); }
+  static SSD_SHARED Vec<T> pow(Vec<T> x, Vec<T> exponent) { return exp(exponent * log(x)); }
   static SSD_SHARED Vec<T> atan2(Vec<T> y, Vec<T> x) { return SSD_ISA::atan2(y, x); }
   static SSD_SHARED Vec<T> multiply_add(Vec<T> a, Vec<T> b, Vec<T> c) { return SSD_ISA::multiply_add(a, b, c); }
   static SSD_SHARED Vec<T> quick_exp(Vec<T> x) { return softmax_exp(x); }

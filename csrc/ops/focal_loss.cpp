@@ -16,7 +16,7 @@ namespace ssd::SSD_ISA {
 namespace {
 
 constexpr int kFocalTile = 2048;  // its values, weights and results stay in the first-level cache
-constexpr int kFocalChains = 4;   // vectors in flight: each is one long chain of dependent instructions
+constexpr int kFocalChains = 4;   // vectors whose instructions the compiler can interleave
 
 // The priors in a tile's rows that are not background.
 template <class T>
@@ -169,29 +169,40 @@ class FocalPass {
     }
   }
 
+  template <class Visit>
+  static SSD_SHARED void for_each_chain(int first, Visit&& visit) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kFocalChains; ++chain) {
+      visit(chain, first + chain * kLanes<T>, chain * SSD_VECTOR_BYTES % 64 == 0);  // true once a cache line
+    }
+  }
+
+  // Two loops, because each vector is one long chain of instructions, and the CPU overlaps more of two short ones.
   template <Gamma kGamma>
-  __attribute__((noinline)) V background(const T* values, int count, T* slopes, Lookahead reads,
-                                         Lookahead writes) const {
+  __attribute__((noinline)) V background(const T* values, int count, T* slopes, Lookahead reads, Lookahead writes) {
     const Focal<T, V, kSlope> focal = focal_;
+    const int whole = count / kStep * kStep;
+    for (int first = 0; first < whole; first += kStep) {
+      V odds[kFocalChains];
+      for_each_chain(first, [&](int chain, int at, bool starts_line) {
+        if (kSlope && starts_line) writes.fetch(at);
+        odds[chain] = Logistic<V>::odds_of(load(values + at));
+      });
+      for_each_chain(first, [&](int chain, int at, bool) { store(odds_ + at, odds[chain]); });
+    }
     V sum = {};
-    int first = 0;
-    for (; first + kStep <= count; first += kStep) {
+    for (int first = 0; first < whole; first += kStep) {
       V results[kFocalChains];
-#pragma GCC unroll 8
-      for (int chain = 0; chain < kFocalChains; ++chain) {
-        const int at = first + chain * kLanes<T>;
-        if (chain * SSD_VECTOR_BYTES % 64 == 0) reads.fetch(at);
-        if (chain * SSD_VECTOR_BYTES % 64 == 0 && kSlope) writes.fetch(at);
-        results[chain] = focal.template background<kGamma>(load(values + at));
-      }
-#pragma GCC unroll 8
-      for (int chain = 0; chain < kFocalChains; ++chain) {
-        const int at = first + chain * kLanes<T>;
+      for_each_chain(first, [&](int chain, int at, bool starts_line) {
+        if (starts_line) reads.fetch(at);
+        results[chain] = focal.template background<kGamma>(load(values + at), load(odds_ + at));
+      });
+      for_each_chain(first, [&](int chain, int at, bool) {
         if (kSlope) store(slopes + at, results[chain] * load(weights_ + at));
         if (!kSlope) sum = multiply_add(results[chain], load(weights_ + at), sum);
-      }
+      });
     }
-    for (; first < count; first += kLanes<T>) {
+    for (int first = whole; first < count; first += kLanes<T>) {
       const V result = focal.template background<kGamma>(load_first(values + first, count - first));
       const V weighted = result * load_first(weights_ + first, count - first);
       if (kSlope) store_first(slopes + first, weighted, count - first);
@@ -224,7 +235,7 @@ class FocalPass {
   const Focal<T, V, kSlope> focal_;
   SpecialPriors<T> specials_;
   T weight_ = std::numeric_limits<T>::quiet_NaN();  // what `weights_` holds between tiles
-  alignas(64) T values_[kFocalTile], weights_[kFocalTile], slopes_[kFocalTile];
+  alignas(64) T values_[kFocalTile], odds_[kFocalTile], weights_[kFocalTile], slopes_[kFocalTile];
 };
 
 // Calls use(pass, tile, number) for each tile of the batch.

@@ -74,9 +74,11 @@ template <class V>
 struct Logistic {
   V p, q, log_term;
 
-  SSD_SHARED explicit Logistic(V x) {
+  static SSD_SHARED V odds_of(V x) { return Math<V>::quick_exp(-Math<V>::abs(x)); }
+
+  SSD_SHARED Logistic(V x, V odds) {
     using M = Math<V>;
-    const V odds = M::quick_exp(-M::abs(x)), greater = M::quick_inverse(odds + 1), lesser = odds * greater;
+    const V greater = M::quick_inverse(odds + 1), lesser = odds * greater;
     p = x > 0 ? greater : lesser, q = x > 0 ? lesser : greater, log_term = M::quick_log1p(odds);
   }
 };
@@ -107,7 +109,12 @@ class Focal {
   // For the target 0, and still to be multiplied by the negative weight.
   template <Gamma kGamma>
   SSD_SHARED V background(V x) const {
-    const Logistic<V> s(x);
+    return background<kGamma>(x, Logistic<V>::odds_of(x));
+  }
+
+  template <Gamma kGamma>
+  SSD_SHARED V background(V x, V odds) const {
+    const Logistic<V> s(x, odds);
     const V entropy = M::multiply_add(-floor_, x, M::upper(x, V{}) + s.log_term);
     if constexpr (kGamma == Gamma::zero) return kSlope ? s.p - floor_ : entropy;
     const V focus = kGamma == Gamma::two ? s.p * s.p : M::quick_exp(gamma_ * (M::lower(x, V{}) - s.log_term));
@@ -115,7 +122,7 @@ class Focal {
   }
 
   SSD_SHARED V matched(V x, V target) const {
-    const Logistic<V> s(x);
+    const Logistic<V> s(x, Logistic<V>::odds_of(x));
     const V rest = 1 - target, shift = floor_ * (rest - target), yes = target + shift, no = rest - shift;
     const V entropy = (x > 0 ? no : -yes) * x + s.log_term, error = rest * s.p - target * s.q;
     const auto is_exact = M::abs(error) < T(sizeof(T) == 4 ? FLT_MIN : DBL_MIN);  // the power's slope can be infinite

@@ -8,8 +8,9 @@ from torch.nn import functional
 from torchvision.models.detection import FCOS, RetinaNet
 
 import ssd_ext
+from ssd_ext.accelerated.dense_losses import Targets, fcos_losses, has_fcos_loss, has_retinanet_loss, retinanet_losses
 from ssd_ext.accelerated.detections import ImageShapes, clip, detect_with_gradient, source_rows, suppress
-from ssd_ext.accelerated.overlay import Overlay
+from ssd_ext.accelerated.overlay import Overlay, is_stock
 from ssd_ext.accelerated.settings import match_options, result_dtype, shared_anchors, variances
 from ssd_ext.results import Detections
 
@@ -18,11 +19,13 @@ class AcceleratedRetinaNet(Overlay, RetinaNet):
     stock_class = RetinaNet
 
     def compute_loss(
-        self, targets: list[dict[str, Tensor]], head_outputs: dict[str, Tensor], anchors: list[Tensor]
+        self, targets: Targets, head_outputs: dict[str, Tensor], anchors: list[Tensor]
     ) -> dict[str, Tensor]:
         priors = shared_anchors(self.anchor_generator, anchors)
         boxes = [target["boxes"] for target in targets]
         matches = ssd_ext.match(priors, boxes, **match_options(self.proposal_matcher))
+        if has_retinanet_loss(self.head):
+            return retinanet_losses(self.head, targets, head_outputs, anchors, matches)
         return self.head.compute_loss(targets, head_outputs, anchors, list(matches))
 
     def postprocess_detections(
@@ -45,13 +48,20 @@ class AcceleratedRetinaNet(Overlay, RetinaNet):
 
 
 class AcceleratedFCOS(Overlay, FCOS):
-    """FCOS assigns anchors by their centres and has its own box coding, so only selection and NMS change."""
-
     stock_class = FCOS
+    yielding_methods = ("compute_loss",)
 
     @classmethod
     def check_settings(cls, module: Any) -> None:
         """Any will do: it has no matcher, and its own box coder is used."""
+
+    def compute_loss(
+        self, targets: Targets, head_outputs: dict[str, Tensor], anchors: list[Tensor], num_anchors_per_level: list[int]
+    ) -> dict[str, Tensor]:
+        if not (is_stock(super(), FCOS, "compute_loss") and has_fcos_loss(self.head)):
+            return super().compute_loss(targets, head_outputs, anchors, num_anchors_per_level)
+        priors = shared_anchors(self.anchor_generator, anchors)
+        return fcos_losses(self, targets, head_outputs, priors, num_anchors_per_level)
 
     def postprocess_detections(
         self, head_outputs: dict[str, list[Tensor]], anchors: list[list[Tensor]], image_shapes: ImageShapes

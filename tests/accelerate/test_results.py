@@ -1,11 +1,14 @@
 """An accelerated model gives the stock model's results."""
 
 import copy
+from functools import partial
 from operator import attrgetter
 
 import pytest
 import torch
-from torchvision.models.detection import ssdlite320_mobilenet_v3_large
+from torch.utils._pytree import tree_map
+from torchvision.models.detection import fcos, retinanet, ssdlite320_mobilenet_v3_large
+from torchvision.ops import sigmoid_focal_loss
 
 import ssd_ext
 from tests.accelerate.models import FAMILIES, assert_same, batch, build, infer, train_step
@@ -64,7 +67,8 @@ def test_real_ssdlite():
     [
         ("ssd", True, ["match", "multibox_loss"]),
         ("ssd", False, ["detect"]),
-        ("retinanet", True, ["match"]),
+        ("retinanet", True, ["match", "focal_loss"]),
+        ("fcos", True, ["focal_loss"]),
         ("retinanet", False, ["detect", "nms"]),
         ("fcos", False, ["multiclass_nms"]),
         ("faster_rcnn", True, ["match", "encode", "decode", "nms"]),
@@ -99,6 +103,7 @@ def test_the_ops_do_the_work(family, training, ops):
         ("retinanet", True, "proposal_matcher.low_threshold", 0.2),
         ("retinanet", True, "proposal_matcher.low_threshold", 0.6),
         ("mask_rcnn", True, "rpn.proposal_matcher.allow_low_quality_matches", False),
+        ("fcos", True, "center_sampling_radius", 0.6),
         ("fcos", False, "score_thresh", 0.7),
         ("fcos", False, "score_thresh", 1.0),
         ("fcos", False, "topk_candidates", 3),
@@ -195,3 +200,43 @@ def test_a_box_that_overlaps_no_anchor_is_not_matched():
     images, targets = batch(box_counts=(0,))
     outside = [{"boxes": torch.tensor([[900.0, 900, 920, 920]]), "labels": torch.tensor([1])}]
     assert_same(model(images, outside), model(images, targets))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fcos_in_a_crowd_of_all_sizes(seed):
+    """Boxes compete for anchors with areas that tie or nearly do, on every level. Label -1 is background."""
+    fast, stock = pair("fcos")
+    for model in (fast, stock):
+        model.anchor_generator.sizes = ((4,), (16,))
+        model.anchor_generator.cell_anchors[0] /= 2
+    generator = torch.Generator().manual_seed(seed)
+    images, targets = batch(seed)[0][:2], []
+    for _ in images:
+        corners, sides = (torch.randint(low, high, (40, 2), generator=generator) for low, high in [(-8, 8), (2, 7)])
+        boxes = torch.cat([corners, corners + sides * 4 ** torch.randint(2, (40, 1), generator=generator)], 1) * 4.0
+        boxes[:, 2] += torch.rand(40, generator=generator) / 10
+        targets.append({"boxes": boxes, "labels": torch.randint(-1, 5, (40,), generator=generator)})
+    assert_same(train_step(fast, images, targets), train_step(stock, images, targets))
+
+
+def doubled(compute_loss):
+    return lambda *arguments: tree_map(lambda term: 2 * term, compute_loss(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("family", "owner"),
+    [("retinanet", "head"), ("retinanet", "head.classification_head"), ("fcos", "head"), ("fcos", "")],
+)
+def test_a_loss_of_your_own_is_kept(family, owner):
+    fast, stock = build(family), build(family)
+    for model in (fast, stock):
+        part = model.get_submodule(owner)
+        part.__class__ = type("Own", (type(part),), {"compute_loss": doubled(type(part).compute_loss)})
+    assert_same(ssd_ext.accelerate(fast)(*batch()), stock(*batch()))
+
+
+@pytest.mark.parametrize("module", [retinanet, fcos])
+def test_a_focal_loss_patched_in_torchvision_is_kept(monkeypatch, module):
+    fast, stock = pair(module.__name__.rpartition(".")[2])
+    monkeypatch.setattr(module, "sigmoid_focal_loss", partial(sigmoid_focal_loss, gamma=1))
+    assert_same(fast(*batch()), stock(*batch()))
