@@ -1,6 +1,7 @@
 """torchvision's detectors before and after ``accelerate``, and the YOLO recipe against the usual loop.
 
-Run ``python -m benchmarks.accelerate [NAME...]`` from the checkout. It prints a Markdown table. The models are
+Run ``python -m benchmarks.accelerate [NAME...]`` from the checkout. It prints a Markdown table of times and of the
+most memory that a call adds. The models are
 untrained, since no weights are downloaded.
 """
 
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 from torchvision import models, ops
 
 import ssd_ext
-from benchmarks.measuring import waiting
+from benchmarks.measuring import waiting, with_peak_bytes
 from benchmarks.recipes import recipe, yolo_loop, yolo_output
+from ssd_ext import recycling
 
 Row = tuple[str, Callable[[], Any], Callable[[], Any]]  # what is timed, before and after
 
@@ -88,18 +90,22 @@ def stage_rows(stock: nn.Module, fast: nn.Module, run: Callable, stages: dict[st
     return rows
 
 
-def ssd_loss_row(stock: nn.Module, fast: nn.Module, targets: list, outputs: dict, anchors: list, _: Any) -> Row:
+def criterion_row(stock: nn.Module, fast: nn.Module, targets: list, outputs: dict, anchors: list, *rest: Any) -> Row:
+    """All between the heads' outputs and their gradients. SSD matches before ``compute_loss``, the others inside it."""
     outputs = {name: output.detach().requires_grad_() for name, output in outputs.items()}
     boxes = [target["boxes"] for target in targets]
 
-    def step(model: nn.Module, matches: Any) -> None:
-        torch.autograd.grad(sum(model.compute_loss(targets, outputs, anchors, matches).values()), [*outputs.values()])
+    def match(model: nn.Module) -> Any:
+        if model is fast:
+            return ssd_ext.match(anchors[0], boxes, force="argmax")
+        return [stock.proposal_matcher(ops.box_iou(image, anchors[0])) for image in boxes]
 
-    return (
-        "matching and loss, with backward",
-        lambda: step(stock, [stock.proposal_matcher(ops.box_iou(image, anchors[0])) for image in boxes]),
-        lambda: step(fast, ssd_ext.match(anchors[0], boxes, force="argmax")),
-    )
+    def step(model: nn.Module) -> tuple[Tensor, ...]:
+        more = [match(model)] if isinstance(model, models.detection.ssd.SSD) else rest
+        losses = model.compute_loss(targets, outputs, anchors, *more)
+        return torch.autograd.grad(sum(losses.values()), [*outputs.values()])
+
+    return "criterion: matching and loss, with backward", partial(step, stock), partial(step, fast)
 
 
 def model_rows(name: str) -> Iterator[Row]:
@@ -127,7 +133,7 @@ def model_rows(name: str) -> Iterator[Row]:
             stock, fast, infer, {"proposals": "rpn.filter_proposals"} | stages if two_stage else stages
         )
 
-    stages = {"matching": "compute_loss"}
+    stages = {"criterion": "compute_loss"}
     if two_stage:
         stages = {
             "matching, RPN": "rpn.assign_targets_to_anchors",
@@ -138,13 +144,7 @@ def model_rows(name: str) -> Iterator[Row]:
     # R-CNN samples its regions by position, so a last-bit change in one proposal can draw another sample.
     torch.testing.assert_close(*losses, rtol=0.05 if two_stage else 1e-4, atol=0)
     yield f"training step, batch {len(images)}", partial(train, stock), partial(train, fast)
-    if name.startswith("ssd"):
-        yield ssd_loss_row(stock, fast, *rows[0][1].args)
-    elif name == "retinanet":
-        stock.head.compute_loss = fast.head.compute_loss = lambda *arguments: None  # leaves the matching alone
-        yield from rows
-    elif two_stage:
-        yield from rows
+    yield from rows if two_stage else [criterion_row(stock, fast, *rows[0][1].args)]
 
 
 def yolo_rows() -> Iterator[Row]:
@@ -169,12 +169,19 @@ def median_seconds(runs: list[Callable[[], Any]], budget: float) -> list[float]:
     return [statistics.median(times) for times in samples]
 
 
+def peak_mebibytes(run: Callable[[], Any]) -> str:
+    recycling._spare.clear()  # or a gradient kept from an earlier call would not count
+    peak = with_peak_bytes(run, DEVICE)[1]
+    return "" if peak is None else f"{peak / 2**20:,.0f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*MODELS, "yolo"], help=f"any of {', '.join(MODELS)}, yolo")
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time spent on a row")
     options = parser.parse_args()
-    print("| Model | Timed | Before, ms | After, ms | Speed-up |\n|---|---|--:|--:|--:|")
+    print("| Model | Timed | Before, ms | After, ms | Speed-up | Before, MiB | After, MiB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for name in options.names:
         for title, *runs in yolo_rows() if name == "yolo" else model_rows(name):
             before, after = median_seconds(runs, options.seconds)
@@ -182,7 +189,8 @@ def main() -> None:
                 f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
                 for seconds in (before, after)
             ]
-            print(f"| {name} | {title} | {' | '.join(cells)} | {before / after:.2f}x |", flush=True)
+            cells += [f"{before / after:.2f}x", *map(peak_mebibytes, runs)]
+            print(f"| {name} | {title} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ def grid_centres(height: int, width: int, stride: int) -> Tensor:
 
 def retinanet_anchors(height: int, width: int) -> Tensor:
     """Nine at each place of five levels: 201,600 at 800 x 1,344."""
-    shapes = torch.tensor([[4 * 2 ** (k / 3) * r, 4 * 2 ** (k / 3) / r] for r in (0.5**0.5, 1, 2**0.5) for k in range(3)])
+    shapes = torch.tensor(
+        [[4 * 2 ** (k / 3) * r, 4 * 2 ** (k / 3) / r] for r in (0.5**0.5, 1, 2**0.5) for k in range(3)]
+    )
     strides = (8, 16, 32, 64, 128)
     return torch.cat([corners(grid_centres(height, width, s)[:, None], s * shapes).flatten(0, 1) for s in strides])
 
@@ -32,7 +34,7 @@ def retinanet_inputs(batch: int, columns: int, height: int = 800, width: int = 1
 def aligned_inputs(batch: int, boxes_per_image: int, columns: int = 80, trained: bool = True) -> tuple[Tensor, ...]:
     """The arguments of ``match_aligned`` for 8,400 points. A crowded image has smaller boxes.
 
-    A trained head predicts, roughly, the box whose centre is nearest. An untrained one predicts one shape on each level.
+    A trained head predicts, roughly, the box whose centre is nearest. An untrained one has one shape a level.
     """
     rng = seeded(2)
     levels = [grid_centres(SIDE, SIDE, stride) for stride in STRIDES]

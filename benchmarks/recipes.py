@@ -3,22 +3,24 @@
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
 from torchvision import ops
 
-DOCUMENT = Path(__file__).parents[1] / "docs" / "integration.md"
+DOCS = Path(__file__).parents[1] / "docs"
 
 
-def recipe(heading):
+def recipe(heading: str, page: str = "integration.md") -> SimpleNamespace:
     """Run the first Python block under a heading, and give what it defines."""
-    section = re.split(rf"^#+ {re.escape(heading)}$", DOCUMENT.read_text(encoding="utf-8"), flags=re.MULTILINE)[1]
-    names = {}
+    section = re.split(rf"^#+ {re.escape(heading)}$", (DOCS / page).read_text(encoding="utf-8"), flags=re.MULTILINE)[1]
+    names: dict[str, Any] = {}
     exec(section.split("```python\n")[1].split("```")[0], names)
     return SimpleNamespace(**names)
 
 
-def yolo_output(batch, classes=80, points=8400, objects=10):
+def yolo_output(batch: int, classes: int = 80, points: int = 8400, objects: int = 10) -> Tensor:
     """``[B, 4 + C, P]`` like a trained network's: ten confident points an object, more faint ones, and noise."""
     generator = torch.Generator().manual_seed(0)
     output = torch.rand(batch, points, 4 + classes, generator=generator)
@@ -32,12 +34,14 @@ def yolo_output(batch, classes=80, points=8400, objects=10):
     return output.mT.contiguous()
 
 
-def yolo_loop(output, score_threshold=0.25, iou_threshold=0.45, *, prefilter=False):
+def yolo_loop(
+    output: Tensor, score_threshold: float = 0.25, iou_threshold: float = 0.45, *, prefilter: bool = False
+) -> list[dict[str, Tensor]]:
     """The usual post-processing: per image, take each point's best class, threshold it and call torchvision's NMS.
 
     ``prefilter`` first drops points by ``amax``, which torch computes far faster than ``max`` with indices.
     """
-    passing = output[:, 4:].amax(1) > score_threshold if prefilter else [slice(None)] * len(output)
+    passing: Any = output[:, 4:].amax(1) > score_threshold if prefilter else [slice(None)] * len(output)
     detections = []
     for image, points in zip(output.mT, passing, strict=True):
         rows = image[points]

@@ -22,7 +22,11 @@ MATCH_ALIGNED = Op(
 )
 
 CELLS = [
-    Cell(MATCH_ALIGNED, "b16_g20", "batch 16, 20 boxes an image", partial(aligned_inputs, 16, 20), goal=10, headline=True),
+    Cell(
+        MATCH_ALIGNED, "b16_g20", "batch 16, 20 boxes an image", partial(aligned_inputs, 16, 20), goal=10, headline=True
+    ),
     Cell(MATCH_ALIGNED, "b16_g500", "batch 16, 500 boxes an image", partial(aligned_inputs, 16, 500), goal=10),
-    Cell(MATCH_ALIGNED, "b1_g5", "batch 1, 5 boxes, untrained", partial(aligned_inputs, 1, 5, trained=False), hard=True),
+    Cell(
+        MATCH_ALIGNED, "b1_g5", "batch 1, 5 boxes, untrained", partial(aligned_inputs, 1, 5, trained=False), hard=True
+    ),
 ]

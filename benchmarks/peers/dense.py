@@ -27,7 +27,9 @@ def _targets(logits: Tensor, labels: Tensor, matches: Tensor) -> Tensor:
     return (columns[..., None] == torch.arange(logits.shape[2], device=logits.device)).float()
 
 
-def _batched_focal(logits: Tensor, labels: Tensor, matches: Tensor, alpha: float | None = 0.25, gamma: float = 2) -> Tensor:
+def _batched_focal(
+    logits: Tensor, labels: Tensor, matches: Tensor, alpha: float | None = 0.25, gamma: float = 2
+) -> Tensor:
     """For hard targets the loss is a function of the logit with its sign turned, which halves the arithmetic."""
     positive = _targets(logits, labels, matches) > 0
     wrong = torch.where(positive, -logits, logits).float()

@@ -228,7 +228,7 @@ class FocalPass {
     return sum;
   }
 
-  [[maybe_unused]] const FlushSubnormals flushing_;
+  [[maybe_unused]] const FlushSubnormals flushing_{};
   const FocalTerms& terms_;
   const ScoreTiling tiling_;
   const View gradient_;

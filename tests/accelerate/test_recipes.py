@@ -39,8 +39,10 @@ def test_multibox_loss_and_detect():
     matches = [stock.proposal_matcher(box_iou(target["boxes"], anchors[0])) for target in targets]
     expected = stock.compute_loss(targets, outputs, anchors, matches)
     assert_same(replacement.multibox_loss(loc, conf, priors, rows), tuple(expected.values()))
-    stock.topk_candidates = stock.detections_per_img = 200
-    assert_same(replacement.detect(loc, conf, priors), stock.postprocess_detections(outputs, anchors, [(1, 1)] * 3))
+    stock.topk_candidates, stock.detections_per_img = 200, 10**6
+    expected = stock.postprocess_detections(outputs, anchors, [(1, 1)] * 3)
+    assert len(expected[0]["boxes"]) > 200
+    assert_same(replacement.detect(loc, conf, priors), expected)
 
 
 @pytest.mark.parametrize("score_threshold", [0.25, 0.001])
