@@ -15,7 +15,7 @@ from ssd_detector.drawing.fonts import class_caption, font_for
 Colour = tuple[int, int, int]
 
 _MOST_HIDDEN = 0.1  # the share of an object's box that all captions together may cover
-_SHADES = ((0.55, 0.82), (0.7, 1), (0.35, 1))  # saturation and value
+_SHADES = ((0.55, 0.9), (0.7, 1), (0.35, 1))  # saturation and value
 
 
 def draw_detections(
