@@ -37,6 +37,7 @@ struct Candidates {
   }
 
   SSD_SHARED int first_class() const { return activation == Activation::softmax; }
+  SSD_SHARED bool has_runners_up() const { return !best_class_only && columns() - first_class() > 1; }
   SSD_SHARED int priors() const { return scan.priors; }
   SSD_SHARED int columns() const { return scan.rows.columns; }
 
@@ -70,7 +71,7 @@ struct Candidates {
     const int64_t row = image * priors() + prior;
     const auto [best, runner_up, column] = own.scores;
     bounds[row] = best > threshold ? key_of(best, prior, best > runner_up ? column : 0) : 0;
-    if (best > threshold) runners_up[row] = runner_up;
+    runners_up[row] = runner_up;
     if (kActivation == Activation::softmax && runner_up > threshold) softmaxes[row] = own.softmax;
   }
 

@@ -74,10 +74,11 @@ SSD_DEVICE T block_sum(T value) {
 }
 
 SSD_DEVICE unsigned warp_running_sum(unsigned value) {
+  const int lane = lane_index();
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
     const unsigned earlier = __shfl_up_sync(kAllLanes, value, step);
-    if (lane_index() >= step) value += earlier;
+    if (lane >= step) value += earlier;
   }
   return value;
 }

@@ -51,21 +51,4 @@ SSD_DEVICE int warp_index() { return unhoisted(threadIdx.x) / kWarp; }
 SSD_DEVICE int warp_count() { return unhoisted(blockDim.x) / kWarp; }
 SSD_DEVICE int64_t grid_thread_index() { return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Shares the indices below `count` among a block, and calls `use(index, fetch(index))` for each. A block alone on
-// its multiprocessor has little to hide latency with, so each thread starts a few fetches before it uses any.
-template <class Fetch, class Use>
-SSD_DEVICE void block_for_each(int count, Fetch fetch, Use use) {
-  constexpr int kInFlight = 3;
-  for (int first = thread_index(); first < count; first += kInFlight * thread_count()) {
-    decltype(fetch(0)) fetched[kInFlight];
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k)
-      fetched[k] = fetch(first + k * thread_count() < count ? first + k * thread_count() : first);
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (first + k * thread_count() < count) use(first + k * thread_count(), fetched[k]);
-    }
-  }
-}
-
 }  // namespace ssd::cuda

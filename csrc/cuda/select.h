@@ -27,7 +27,8 @@ SSD_DEVICE int bit_width(__uint128_t value) {
 // Gives a cutoff that between `least` >= 1 and `most` keys reach, or kNoCutoff if there are no more than `most`.
 // Between them, the block's threads must call `visit(key)` once for each key in `for_each_key(visit)`. That runs once
 // per digit, and a wide range needs fewer digits. Keys below `low` do not count. The first digit is spread from there
-// to `usual_top`, and keys above that share its last value.
+// to `usual_top`, and keys above that share its last value. `visit(key, weight)` counts a key several times; the
+// range from `least` to `most` must then be wider than any key's total.
 template <class Real, class ForEachKey>
 SSD_DEVICE Key<Real> block_cutoff(unsigned least, unsigned most, ForEachKey for_each_key, Key<Real> low = 0,
                                   Key<Real> usual_top = kTopKey<Real>) {
@@ -40,9 +41,9 @@ SSD_DEVICE Key<Real> block_cutoff(unsigned least, unsigned most, ForEachKey for_
 #pragma unroll 1
     for (int digit = thread_index(); digit < kDigits; digit += thread_count()) counts.of[digit] = 0;
     __syncthreads();
-    for_each_key([&](Key<Real> key) {
+    for_each_key([&](Key<Real> key, unsigned weight = 1) {
       if (key - low > span) return;
-      atomicAdd(&counts.of[static_cast<int>(lesser<Key<Real>>((key - low) >> shift, kDigits - 1))], 1u);
+      atomicAdd(&counts.of[static_cast<int>(lesser<Key<Real>>((key - low) >> shift, kDigits - 1))], weight);
     });
     __syncthreads();
 

@@ -72,21 +72,22 @@ class PlaceSieve {
 
   // One warp adds its word.
   SSD_DEVICE void add(int word, const Core core) {
+    const int lane = lane_index();
     auto& row = rows_[1 + word];
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) row[side][lane_index()] = 0;
+    for (int side = 0; side < kSides; ++side) row[side][lane] = 0;
     __syncwarp();
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
-      atomicOr(find(rows_[0][side], core.sides[side]) + (1 + word) * kRow, 1u << lane_index());
+      atomicOr(find(rows_[0][side], core.sides[side]) + (1 + word) * kRow, 1u << lane);
     }
     __syncwarp();
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
-      unsigned members = row[side][lane_index()];
+      unsigned members = row[side][lane];
 #pragma unroll
       for (int step = 1; step < kWarp; step *= 2) members |= __shfl_up_sync(kAllLanes, members, step);
-      row[side][lane_index()] = members;
+      row[side][lane] = members;
     }
   }
 

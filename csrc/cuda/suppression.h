@@ -111,10 +111,10 @@ class Suppressor {
   }
 
   SSD_DEVICE bool loses_to_any(const Own& own, unsigned suspects, int word, const Chunk<Real>& chunk) const {
-    for (; suspects; suspects &= suspects - 1) {
-      if (loses_to(own, word * kWarp + __ffs(suspects) - 1, chunk)) return true;
-    }
-    return false;
+    bool loses = false;
+    for (; suspects && !loses; suspects &= suspects - 1)
+      loses = loses_to(own, word * kWarp + __ffs(suspects) - 1, chunk);
+    return loses;
   }
 
   SSD_DEVICE bool outlives_kept_boxes(const Own& own, bool is_hopeful, Chunk<Real>& chunk) const {
@@ -148,10 +148,11 @@ class Suppressor {
     const Query query = hold(own, size, hopeful, own, is_hopeful, chunk);
     const unsigned neighbours = is_hopeful ? suspects(own, query, warp_index(), chunk) & lower_lanes() : 0;
 
+    const int own_word = warp_index();
     unsigned words = ballot(lane_index() < warp_count() && chunk.hopeful[lane_index()]);
     for (; words && count_ < kept_.capacity; words &= words - 1) {
       const int word = __ffs(words) - 1;
-      if (word == warp_index()) {
+      if (word == own_word) {
         const unsigned kept = settle_word(own, is_hopeful, neighbours, chunk);
         if (kept >> lane_index() & 1) row = count_ + __popc(kept & lower_lanes());
         if (lane_index() == 0) chunk.kept[word] = kept;
@@ -168,6 +169,7 @@ class Suppressor {
 
   // In each round, a lane tests the best of its suspects that is still hopeful. It is kept once it has none left.
   SSD_DEVICE unsigned settle_word(const Own& own, bool is_hopeful, unsigned suspects, const Chunk<Real>& chunk) const {
+    const int first = warp_index() * kWarp;
     for (;;) {
       const unsigned hopeful = ballot(is_hopeful);
       suspects = is_hopeful ? suspects & hopeful : 0;
@@ -175,7 +177,7 @@ class Suppressor {
       if (!open) return hopeful;
       if (suspects) {
         const int best = __ffs(suspects) - 1;
-        if (!loses_to(own, warp_index() * kWarp + best, chunk)) {
+        if (!loses_to(own, first + best, chunk)) {
           suspects &= suspects - 1;
         } else if (!(open >> best & 1)) {
           is_hopeful = false;

@@ -25,7 +25,7 @@ struct Detection {
   Decay<Real> decay;
   Teams teams;
   Rows<Real> whole_rows, shared_rows;  // all classes, and one member's share
-  int first_priors, first_room;        // of the first band
+  int first_depth, first_room;         // of the first band
   int band_capacity;
   int* taken;  // [B, C]
   // One for each block:
@@ -124,7 +124,7 @@ class ImageDetector {
     auto suppressor = make_suppressor();
     const int wanted = job_.kept.capacity;
     const auto is_unfinished = [&] { return suppressor.count() < wanted && open_classes_ > 0; };
-    BandReader<Real> reader(all_, own_, (is_alone() ? 1 : job_.teams.size) * job_.first_priors, job_.first_room);
+    BandReader<Real> reader(all_, own_, (is_alone() ? 1 : 2 * job_.teams.size) * job_.first_depth, job_.first_room);
     while (is_unfinished()) {
       Band<Real> band = reader.next(open_classes_ == own_.end - own_.first, space_.band);
       for (; band.size > 0 && is_unfinished(); band.keys += thread_count(), band.size -= thread_count()) {
@@ -132,7 +132,7 @@ class ImageDetector {
       }
       if (!is_unfinished() || reader.exhausted()) break;
       // A leader tries a second band alone if that is likely to be the last.
-      const bool needs_few = reader.priors() == job_.first_priors && 2 * suppressor.count() >= wanted;
+      const bool needs_few = reader.depth() == job_.first_depth && 2 * suppressor.count() >= wanted;
       if (has_helpers() && !needs_few) return kGaveUp;
       reader.widen(needs_few);
     }
@@ -262,6 +262,14 @@ int64_t classes_per_member(const DetectArgs& args, int64_t classes, int64_t most
   return ceil_div(classes, can_split ? std::clamp<int64_t>(kEnoughBlocks / args.scores.size[0], 1, kLargestTeam) : 1);
 }
 
+// How many pairs the first band aims at. It gets at least 7/8 of that.
+int64_t first_depth(int64_t most_kept, int64_t most_candidates, int64_t classes, int threads) {
+  // Most images reach K detections within 3 K candidates and a few hundred, and one chunk is much quicker than two.
+  const int64_t one_chunk = greater(threads, 512) * 15 / 16;
+  const int64_t depth = greater(lesser(3 * most_kept + 360, one_chunk), 2 * most_kept);
+  return classes == 1 ? lesser(depth, most_candidates * 8 / 7 + 64) : depth;
+}
+
 template <class Real>
 Rows<Real> narrowed_rows(View scores, int64_t columns) {
   constexpr int kPerLane = 8;
@@ -286,12 +294,11 @@ void run(const DetectArgs& args, Context& context) {
   job.teams = {static_cast<int>(images), static_cast<int>(share ? ceil_div(classes, share) : 1)};
   job.whole_rows = narrowed_rows<Real>(args.scores, classes), job.shared_rows = narrowed_rows<Real>(args.scores, share);
 
-  // Most images reach K detections within 4 K candidates, and one chunk is much quicker than two.
-  const int64_t wanted = greater(lesser<int64_t>(4 * most_kept + 64, greater(threads, 512) * 15 / 16), 2 * most_kept);
-  job.first_priors = lesser<int64_t>(wanted, BandReader<Real>::kMostPriors);
-  job.first_room = ceil_div(job.first_priors, threads) * threads;
+  job.first_depth =
+      lesser<int64_t>(first_depth(most_kept, most_candidates, classes, threads), BandReader<Real>::kMostDepth);
+  job.first_room = ceil_div(job.first_depth, threads) * threads;
   // A band costs a few passes over the scores at worst, so the largest must hold a fixed share of them.
-  constexpr int64_t kLeastCapacity = 4096, kMostBands = 32;
+  constexpr int64_t kLeastCapacity = 8192, kMostBands = 32;
   job.band_capacity = lesser(priors * classes, greater(kLeastCapacity, priors * share / kMostBands));
 
   const int64_t blocks = images * job.teams.size;
