@@ -119,4 +119,22 @@ SSD_DEVICE unsigned block_append(Produce produce) {
   return count;
 }
 
+// Shorter ways to some reductions over a whole warp.
+SSD_DEVICE float warp_reduce(float value, Sum) {
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+#if __CUDA_ARCH__ >= 800
+SSD_DEVICE unsigned warp_reduce(unsigned value, Sum) { return __reduce_add_sync(kAllLanes, value); }
+SSD_DEVICE int warp_reduce(int value, Least) { return __reduce_min_sync(kAllLanes, value); }
+SSD_DEVICE int warp_reduce(int value, Greatest) { return __reduce_max_sync(kAllLanes, value); }
+
+SSD_DEVICE uint64_t warp_reduce(uint64_t value, Greatest) {
+  const unsigned own = value >> 32, high = __reduce_max_sync(kAllLanes, own);
+  return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, own == high ? static_cast<unsigned>(value) : 0);
+}
+#endif
+
 }  // namespace ssd::cuda

@@ -52,6 +52,12 @@ struct ImageGroup {
     if (ragged) std::copy_n(targets.starts + first, count + 1, starts);
   }
 
+  int64_t most_boxes() const {
+    int64_t most = ragged ? 0 : boxes.size[1];
+    for (int member = 0; ragged && member < count; ++member) most = greater(most, starts[member + 1] - starts[member]);
+    return most;
+  }
+
   SSD_DEVICE Truth operator[](int64_t member) const {
     const int64_t image = first + member;
     if (!ragged) return {boxes, packed, image, 0, image * boxes.size[1], static_cast<int>(boxes.size[1])};

@@ -10,10 +10,10 @@
 
 namespace ssd::cuda {
 
-// With more threads, the steps that every warp repeats would outweigh its share of the priors.
-constexpr int kMostMiners = 512;
+// The threads of a block. With more, the steps that every warp repeats would outweigh its share of the priors.
+constexpr int kFewMiners = 128, kManyMiners = 512;
 
-inline int miners_for(int64_t priors) { return doubled_to(ceil_div(priors, 4), kWarp, kMostMiners); }
+inline int miners_for(int64_t priors) { return priors <= 6 * kFewMiners ? kFewMiners : kManyMiners; }
 
 // Higher for a higher loss, and highest for NaN. Priors that cannot be chosen may have any rank below kLeastRank.
 template <class Real>
@@ -31,7 +31,7 @@ SSD_DEVICE Real loss_of(Rank<Real> rank) {
 }
 
 // `read(prior)` gives a rank. It is called once for each of the first priors, and in every pass for the others.
-template <class Real, class Read>
+template <class Real, int kThreads, class Read>
 class Miner {
  public:
   SSD_DEVICE Miner(int priors, Read read) : priors_(priors), read_(read) {
@@ -43,13 +43,12 @@ class Miner {
   SSD_DEVICE void for_each(Visit visit) const {
     for_each_held([&](int k, int prior) { visit(prior, held_[k]); });
 #pragma unroll 1
-    for (int first = kHeld * thread_count() + thread_index(); first < priors_; first += kRun * thread_count()) {
+    for (int first = kHeld * kThreads + thread_index(); first < priors_; first += kRun * kThreads) {
       Rank<Real> ranks[kRun];
 #pragma unroll
-      for (int k = 0; k < kRun; ++k)
-        ranks[k] = first + k * thread_count() < priors_ ? read_(first + k * thread_count()) : 0;
+      for (int k = 0; k < kRun; ++k) ranks[k] = first + k * kThreads < priors_ ? read_(first + k * kThreads) : 0;
 #pragma unroll
-      for (int k = 0; k < kRun; ++k) visit(first + k * thread_count(), ranks[k]);
+      for (int k = 0; k < kRun; ++k) visit(first + k * kThreads, ranks[k]);
     }
   }
 
@@ -85,16 +84,16 @@ class Miner {
   };
 
   struct Histogram {
-    Quad<unsigned> of_thread[kMostMiners];
+    Quad<unsigned> of_thread[kThreads];
     Cut<unsigned> found;  // `low` is a digit
   };
 
   template <int kFirst = 0, class Visit>
   SSD_DEVICE void for_each_held(Visit visit) const {
 #pragma unroll
-    for (int k = kFirst; k < kFirst + kRun; ++k) visit(k, k * thread_count() + thread_index());
+    for (int k = kFirst; k < kFirst + kRun; ++k) visit(k, k * kThreads + thread_index());
     if constexpr (kFirst + kRun < kHeld) {
-      if ((kFirst + kRun) * thread_count() < priors_) for_each_held<kFirst + kRun>(visit);
+      if ((kFirst + kRun) * kThreads < priors_) for_each_held<kFirst + kRun>(visit);
     }
   }
 
@@ -103,7 +102,7 @@ class Miner {
   static SSD_DEVICE Cut<Bits> find_cut(unsigned wanted, int bits, ForEachValue for_each_value) {
     auto& histogram = shared<Histogram>();
     unsigned* counts = &histogram.of_thread[0].a;
-    const int own = thread_count() - 1 - thread_index(), digit_bits = 33 - __clz(thread_count());
+    const int own = kThreads - 1 - thread_index(), digit_bits = 33 - __clz(kThreads);
     Cut<Bits> cut{};
     Bits span = ~Bits{0};
     do {

@@ -56,6 +56,12 @@ struct Softmax {
   // At least the weight of any logit up to this one, although the power's last bit is not sure to be monotonic.
   SSD_DEVICE Real weight_bound(Real logit) const { return std::exp2(exponent(logit) + Real(0x1p-14)); }
 
+  // The sum is at least 1, where the GPU's own logarithm is about as exact as the sum itself.
+  SSD_DEVICE Real log_sum() const {
+    if constexpr (sizeof(Real) == 4) return __logf(sum);
+    return Math<Real>::log(sum);
+  }
+
   SSD_DEVICE void raise_peak(Real higher) {
     sum *= Softmax{higher}.weight(peak);
     peak = higher;

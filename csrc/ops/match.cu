@@ -1,23 +1,15 @@
 // Matching in two launches, with no IoU matrix. An image's priors are cut into slices. The first launch applies the
 // thresholds and notes each box's best prior in each slice. The second gives boxes priors of their own; a box that
 // loses a contest searches one slice again, not the image.
-#include <climits>
-
-#include "cuda/collectives.h"
-#include "cuda/images.h"
-#include "cuda/keys.h"
 #include "cuda/ops.h"
+#include "cuda/prior_tile.h"
 #include "cuda/sort.h"
 
 namespace ssd::cuda {
 namespace {
 
-// Priors that a block of the first launch holds at a time.
-constexpr int kTile = 128;
 // More slices keep more warps busy, but each costs a key per box. The budget applies between the two limits.
 constexpr int64_t kFewestSlices = 64, kMostSlices = 2048, kKeyBudget = 1 << 22;
-// While boxes are paired, a prior's result is kHeld + box if that box has claimed it.
-constexpr int64_t kHeld = int64_t{1} << 32;
 
 template <class Real>
 struct Matching {
@@ -39,181 +31,43 @@ struct Matching {
   }
 };
 
-template <class Real>
-SSD_DEVICE MeasuredBox<Real> with_area(const Box<Real>& box) {
-  return {box.x1, box.y1, box.x2, box.y2, (box.x2 - box.x1) * (box.y2 - box.y1)};
-}
-
-// A warp's part of a tile in its registers, kPerLane priors to a lane, with the best box so far for each.
+// A block owns one slice of one image.
 template <class Real, int kPerLane>
-class Tile {
- public:
-  static constexpr int kThreads = kTile / kPerLane;
-
-  SSD_DEVICE Tile(const Matching<Real>& job, int64_t image, int start) : first_(start + thread_index()) {
-#pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      const Box<Real> prior = job.prior(image, lesser(index(k), job.prior_count - 1));
-      const bool usable = is_usable(prior);
-      // An unusable prior is turned inside out, so that it meets no box and adds nothing to the hull.
-      priors_[k] = with_area(usable ? prior : Box<Real>{INFINITY, INFINITY, -INFINITY, -INFINITY});
-      best_iou_[k] = usable ? 0 : -1, best_box_[k] = -1, unmatched_[k] = kBackground;
-    }
-  }
-
-  SSD_DEVICE int first_in_warp() const { return first_ - lane_index(); }
-
-  SSD_DEVICE void find_hull() {
-    const auto join = [](const Box<Real>& a, const Box<Real>& b) -> Box<Real> {
-      return {std::fmin(a.x1, b.x1), std::fmin(a.y1, b.y1), std::fmax(a.x2, b.x2), std::fmax(a.y2, b.y2)};
-    };
-    const auto corners = [&](int k) -> Box<Real> {
-      return {priors_[k].x1, priors_[k].y1, priors_[k].x2, priors_[k].y2};
-    };
-    hull_ = corners(0);
-#pragma unroll
-    for (int k = 1; k < kPerLane; ++k) hull_ = join(hull_, corners(k));
-    hull_ = warp_reduce(hull_, join);
-  }
-
-  // Each lane brings one box. Calls `visit(lane, box)` for the `usable` lanes whose boxes touch the hull.
-  template <class Visit>
-  SSD_DEVICE void for_each_near(const Box<Real>& box, unsigned usable, Visit visit) const {
-    const bool touches = (box.x1 < hull_.x2) & (box.x2 > hull_.x1) & (box.y1 < hull_.y2) & (box.y2 > hull_.y1);
-    const MeasuredBox<Real> own = with_area(box);
-    for (unsigned near = usable & ballot(touches); near; near &= near - 1) {
-      const int lane = __ffs(near) - 1;
-      visit(lane, from_lane(own, lane));
-    }
-  }
-
-  // Shows a box to this lane's priors, and gives its best among them.
-  SSD_DEVICE Real meet(const MeasuredBox<Real>& box, int number, int& best_prior) {
-    Real top = 0;
-    best_prior = first_;
-#pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      if (intersection(box, priors_[k]) > 0) {
-        const Real overlap = iou(box, priors_[k]);
-        if (overlap > best_iou_[k]) best_iou_[k] = overlap, best_box_[k] = number;
-        if (k == 0 || overlap > top) top = overlap, best_prior = index(k);
-      }
-    }
-    return top;
-  }
-
-  SSD_DEVICE void ignore_inside(const MeasuredBox<Real>& region) {
-#pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      if (is_mostly_inside(priors_[k], region)) unmatched_[k] = kIgnored;
-    }
-  }
-
-  // A usable prior that overlaps nothing has IoU 0 with every usable box, which a threshold of 0 accepts.
-  SSD_DEVICE void write(const Matching<Real>& job, int64_t image, int first_usable_box) const {
-    const int64_t row = image * job.prior_count + first_;
-#pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      if (index(k) >= job.prior_count) break;
-      const int box = greater(best_box_[k], first_usable_box);
-      const Real overlap = box < 0 ? -1 : best_iou_[k];
-      job.out[row + k * kThreads] = overlap >= job.threshold          ? box
-                                    : overlap >= job.ignore_threshold ? kIgnored
-                                                                      : unmatched_[k];
-      if (job.force == Force::ties) job.best_boxes[row + k * kThreads] = box;
-    }
-  }
-
- private:
-  // Past the end, a lane holds a copy of the last prior, which loses every tie to the original.
-  SSD_DEVICE int index(int k) const { return first_ + k * kThreads; }
-
-  int first_;
-  MeasuredBox<Real> priors_[kPerLane];
-  Real best_iou_[kPerLane];
-  int best_box_[kPerLane], unmatched_[kPerLane];
-  Box<Real> hull_{-INFINITY, -INFINITY, INFINITY, INFINITY};
-};
-
-template <class Real>
-struct WarpBests {
-  Key<Real> of[kTile / kWarp][kWarp];
-};
-
-// Shows the tile up to 32 boxes, one from each lane. Gives the first warp each box's best prior in the tile, or 0.
-template <class Real, int kPerLane>
-SSD_DEVICE Key<Real> meet_boxes(const Matching<Real>& job, Tile<Real, kPerLane>& tile, const Box<Real>& own,
-                                unsigned usable, int first_box) {
-  Real own_iou = 0;
-  int own_prior = 0;
-  tile.for_each_near(own, usable, [&](int lane, const MeasuredBox<Real>& box) {
-    int prior;
-    const Real overlap = tile.meet(box, first_box + lane, prior);
-    if (!ballot(overlap >= job.least_forcing_iou)) return;
-    const Real top = warp_reduce(overlap, [](Real a, Real b) { return std::fmax(a, b); });
-    prior = kPerLane == 1 ? ballot(overlap == top) : warp_reduce(overlap == top ? prior : INT_MAX, Least{});
-    if (lane == lane_index()) own_iou = top, own_prior = prior;
-  });
-  // With one prior to a lane, `own_prior` is the set of lanes that tie.
-  if (kPerLane == 1) own_prior = tile.first_in_warp() + __ffs(own_prior) - 1;
-  Key<Real> best = own_iou > 0 ? make_key(own_iou, own_prior) : 0;
-
-  constexpr int kWarps = Tile<Real, kPerLane>::kThreads / kWarp;
-  if constexpr (kWarps > 1) {
-    auto& bests = shared<WarpBests<Real>>();
-    __syncthreads();
-    bests.of[warp_index()][lane_index()] = best;
-    __syncthreads();
-    if (warp_index() == 0) {
-#pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) best = greater(best, bests.of[warp][lane_index()]);
-    }
-  }
-  return best;
-}
-
-// A block owns one slice of one image. Each warp fetches 32 boxes at a time, and passes round those near its priors.
-// With one prior to a lane, the largest priors' warps, which meet every box, finish soonest. With four, there is less
-// work in all.
-template <class Real, int kPerLane>
-__global__ void __launch_bounds__(kTile / kPerLane, kNarrowBlocks<Real>)
+__global__ void __launch_bounds__(kTilePriors / kPerLane, kNarrowBlocks<Real>)
     scan_slices(const __grid_constant__ Matching<Real> job, const __grid_constant__ ImageGroup images,
                 const __grid_constant__ ImageGroup ignored) {
-  constexpr int kFewBoxes = 2;  // cheaper to meet than to rule out
   const unsigned member = blockIdx.x / job.slices;
   const Truth truth = images[member];
-  const int slice = blockIdx.x - member * job.slices, slice_start = slice * job.slice_size;
-
+  const int slice = blockIdx.x - member * job.slices, slice_start = slice * job.slice_size, end = job.slice_end(slice);
   int start = slice_start;
   do {
-    Tile<Real, kPerLane> tile(job, truth.image, start);
-    if (truth.count > kFewBoxes) tile.find_hull();
-    int first_usable_box = -1;
-    for (int first = 0; first < truth.count; first += kWarp) {
-      const int own = first + lane_index();
-      const Box<Real> box = truth.box<Real>(lesser(own, truth.count - 1));
-      const unsigned usable = ballot(is_usable(box) & (own < truth.count));
-      Key<Real> best = 0;
-      if (usable) {
-        if (first_usable_box < 0) first_usable_box = first + __ffs(usable) - 1;
-        best = meet_boxes(job, tile, box, usable, first);
-      }
-      if (warp_index() == 0 && job.force != Force::none && own < truth.count) {
-        Key<Real>& noted = job.bests_of(truth, own)[slice];
-        if (start == slice_start || (best != 0 && best > noted)) noted = best;
-      }
-    }
-    if (ignored.boxes.size[1] > 0) {
-      const Truth regions = ignored[member];
-      for (int first = 0; first < regions.count; first += kWarp) {
-        const Box<Real> region = regions.box<Real>(lesser(first + lane_index(), regions.count - 1));
-        tile.for_each_near(region, ballot(is_usable(region) && first + lane_index() < regions.count),
-                           [&](int, const MeasuredBox<Real>& near) { tile.ignore_inside(near); });
-      }
-    }
-    tile.write(job, truth.image, first_usable_box);
-  } while ((start += kTile) < job.slice_end(slice));
+    PriorTile<Real, kPerLane> tile(start, end, [&](int index) { return job.prior(truth.image, index); });
+    tile.meet(truth, [&](int box, Real overlap, int prior) {
+      if (job.force == Force::none) return;
+      const Key<Real> best = overlap >= job.least_forcing_iou ? make_key(overlap, prior) : 0;
+      Key<Real>& noted = job.bests_of(truth, box)[slice];
+      if (start == slice_start || (best != 0 && best > noted)) noted = best;
+    });
+    if (job.ignore_threshold == 0) tile.default_to_first_box(truth);
+    if (ignored.boxes.size[1] > 0) tile.meet_regions(ignored[member]);
+
+    const int64_t row = truth.image * job.prior_count + start + thread_index();
+    tile.for_each_result(end, [&](int offset, Real overlap, int box, bool is_inside) {
+      const bool is_ignored = (overlap >= job.ignore_threshold) | is_inside;
+      job.out[row + offset] = overlap >= job.threshold ? box : is_ignored ? kIgnored : kBackground;
+      if (job.force == Force::ties) job.best_boxes[row + offset] = box;
+    });
+  } while ((start += kTilePriors) < end);
 }
+
+// While boxes are paired, a claimed prior's result holds the claim: the IoU as a float, then the box. A stronger claim
+// is a greater number, and any claim is greater than any plain result.
+struct Bid {
+  static SSD_DEVICE int64_t of(float overlap, int box) {
+    return static_cast<int64_t>(__float_as_int(overlap) + 1) << 32 | static_cast<unsigned>(~box);
+  }
+  static SSD_DEVICE int box_in(int64_t result) { return result >> 32 > 0 ? ~static_cast<int>(result) : -1; }
+};
 
 // What one warp does for one box in the second launch.
 template <class Real>
@@ -258,60 +112,61 @@ class Claimant {
   SSD_DEVICE int propose() const {
     for (;;) {
       const Key<Real> top = best();
-      if (lane_index() == 0) claim() = top ? index_of(top) : -1;
+      if (lane_index() == 0) job_.claims[truth_.ordinal + index_] = index_of(top);  // -1 if there is none
       if (top == 0) return -1;
-      int displaced = -1;
       __syncwarp();  // with the fences in `take`, hands this box's notes to any warp that displaces it
-      if (ballot(lane_index() == 0 && take(index_of(top), value_of<Real>(top), displaced))) {
-        __syncwarp();
-        return from_lane(displaced, 0);
-      }
+      const int displaced = from_lane(lane_index() == 0 ? take(index_of(top), value_of<Real>(top)) : 0, 0);
+      __syncwarp();
+      if (displaced != index_) return displaced;
 
       const int slice = index_of(top) / job_.slice_size;
-      Key<Real> next = 0;
+      Real next = 0;
+      int next_prior = 0;
       for_each_overlap(slice, [&](int prior, Real overlap) {
-        const Key<Real> key = make_key(overlap, prior);
-        if (key > next && key < top && beats(holder(prior), prior, overlap)) next = key;
+        if (overlap > next && beats(holder(prior), prior, overlap)) next = overlap, next_prior = prior;
       });
-      next = warp_reduce(next, Greatest{});
-      if (lane_index() == slice % kWarp) bests_[slice] = next;  // the lane that reads it in `best`
+      const Key<Real> key = warp_reduce(next >= job_.least_forcing_iou ? make_key(next, next_prior) : 0, Greatest{});
+      if (lane_index() == slice % kWarp) bests_[slice] = key;  // the lane that reads it in `best`
     }
   }
 
  private:
-  SSD_DEVICE int& claim() const { return job_.claims[truth_.ordinal + index_]; }
   SSD_DEVICE int64_t holder(int prior) const { return *static_cast<volatile int64_t*>(out_ + prior); }
 
+  // The IoU with an unusable prior may be NaN.
   template <class Visit>
   SSD_DEVICE void for_each_overlap(int slice, Visit visit) const {
     const MeasuredBox<Real> box = with_area(truth_.box<Real>(index_));
+    const int end = job_.slice_end(slice);
 #pragma unroll 1
-    for (int index = slice * job_.slice_size + lane_index(); index < job_.slice_end(slice); index += kWarp) {
-      const Box<Real> prior = job_.prior(truth_.image, index);
-      const Real overlap = iou(box, with_area(prior));
-      if (overlap >= job_.least_forcing_iou && is_usable(prior)) visit(index, overlap);
+    for (int index = slice * job_.slice_size + lane_index(); index < end; index += kWarp) {
+      visit(index, iou(box, with_area(job_.prior(truth_.image, index))));
     }
   }
 
   SSD_DEVICE bool beats(int64_t held, int prior, Real overlap) const {
-    if (held < kHeld) return true;
-    const int rival = held - kHeld;
-    const Real to_beat = iou(with_area(truth_.box<Real>(rival)), with_area(job_.prior(truth_.image, prior)));
-    return overlap > to_beat || (overlap == to_beat && index_ < rival);
+    const int64_t bid = Bid::of(overlap, index_);
+    if (sizeof(Real) == 8 && bid >> 32 == held >> 32) {  // as floats, the two IoUs are the same
+      const Real to_beat =
+          iou(with_area(truth_.box<Real>(Bid::box_in(held))), with_area(job_.prior(truth_.image, prior)));
+      if (overlap != to_beat) return overlap > to_beat;
+    }
+    return bid > held;
   }
 
-  SSD_DEVICE bool take(int prior, Real overlap, int& displaced) const {
+  // Gives the box that is left without this prior, which may be this one, or -1.
+  SSD_DEVICE int take(int prior, Real overlap) const {
     for (int64_t held = holder(prior); beats(held, prior, overlap);) {
       __threadfence_block();
-      const int64_t found = atomicCAS(reinterpret_cast<unsigned long long*>(out_ + prior), held, kHeld + index_);
+      const int64_t found =
+          atomicCAS(reinterpret_cast<unsigned long long*>(out_ + prior), held, Bid::of(overlap, index_));
       if (found == held) {
         __threadfence_block();
-        if (held >= kHeld) displaced = held - kHeld;
-        return true;
+        return Bid::box_in(held);
       }
       held = found;
     }
-    return false;
+    return index_;
   }
 
   const Matching<Real>& job_;
@@ -376,6 +231,13 @@ __global__ void __launch_bounds__(kWideBlock<Real>, 1)
   }
 }
 
+// More priors to a lane are less work in all, but hold up the warps with the largest priors, which meet every box. So
+// they pay once there are warps enough to fill a large GPU for that long.
+int priors_per_lane(int64_t blocks, int64_t most_boxes) {
+  const int64_t enough_warps = 3072 + 384 * most_boxes;
+  return doubled_to(ceil_div(blocks * (kTilePriors / kWarp), enough_warps), 1, kTilePriors / kWarp);
+}
+
 template <class Real>
 void run(const MatchArgs& args, Context& context) {
   const int64_t images = args.out.size[1], priors = args.out.size[2];
@@ -388,10 +250,10 @@ void run(const MatchArgs& args, Context& context) {
                      is_packed(args.priors),
                      static_cast<Real>(args.threshold),
                      static_cast<Real>(args.ignore_threshold),
-                     is_forcing ? least_forcing_iou<Real>(args) : INFINITY,
+                     least_forcing_iou<Real>(args),
                      args.force};
   job.prior_count = priors;
-  job.slice_size = ceil_div(priors, most_slices * kTile) * kTile;
+  job.slice_size = ceil_div(priors, most_slices * kTilePriors) * kTilePriors;
   job.slices = ceil_div(priors, job.slice_size);
   job.out = args.out.as<int64_t>();
   Gpu gpu(context);
@@ -401,15 +263,14 @@ void run(const MatchArgs& args, Context& context) {
     take(job.turns, is_pairing ? 2 * boxes : 0);
     take(job.best_boxes, args.force == Force::ties ? images * priors : 0);
   });
-  const int threads = doubled_to(lesser(priors, args.targets.boxes.size[1] * kWarp), kWarp, kWideBlock<Real>);
   for_each_group(args.targets, args.ignore_regions, images, [&](const ImageGroup& group, const ImageGroup& ignored) {
-    constexpr int64_t kEnoughWarps = 4096;  // to fill a large GPU
     const int64_t blocks = group.count * job.slices;
-    if (blocks < kEnoughWarps) {
-      gpu.launch(scan_slices<Real, 1>, blocks, kTile, job, group, ignored);
-    } else {
-      gpu.launch(scan_slices<Real, kTile / kWarp>, blocks, kWarp, job, group, ignored);
-    }
+    const int per_lane = priors_per_lane(blocks, group.most_boxes());
+    const auto scan = per_lane == 1   ? scan_slices<Real, 1>
+                      : per_lane == 2 ? scan_slices<Real, 2>
+                                      : scan_slices<Real, 4>;
+    gpu.launch(scan, blocks, kTilePriors / per_lane, job, group, ignored);
+    const int threads = doubled_to(lesser(priors, group.most_boxes() * kWarp), kWarp, kWideBlock<Real>);
     if (boxes > 0) gpu.launch(is_pairing ? pair_boxes<Real> : claim_priors<Real>, group.count, threads, job, group);
   });
 }

@@ -5,8 +5,8 @@
 namespace ssd::cuda {
 namespace {
 
-template <class Real>
-__global__ void __launch_bounds__(kMostMiners, 1) mine_image(const __grid_constant__ MineArgs args) {
+template <class Real, int kThreads>
+__global__ void __launch_bounds__(kThreads, 1) mine_image(const __grid_constant__ MineArgs args) {
   constexpr Rank<Real> kPositive = 1;
   const int64_t image = blockIdx.x;
   const int priors = args.loss.size[2];
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kMostMiners, 1) mine_image(const __grid_consta
     const Rank<Real> rank = rank_of(load<Real>(args.loss, 0, image, prior));
     return match == kBackground ? rank : match >= 0 ? kPositive : 0;
   };
-  const Miner<Real, decltype(read)> miner(priors, read);
+  const Miner<Real, kThreads, decltype(read)> miner(priors, read);
   unsigned positives = 0;
   miner.for_each([&](int prior, Rank<Real> rank) {
     positives += rank == kPositive;
@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kMostMiners, 1) mine_image(const __grid_consta
 template <class Real>
 void run(const MineArgs& args, Context& context) {
   const int64_t images = args.loss.size[1], priors = args.loss.size[2];
-  Gpu(context).launch(mine_image<Real>, priors > 0 ? images : 0, miners_for(priors), args);
+  const int threads = miners_for(priors);
+  Gpu(context).launch(threads == kFewMiners ? mine_image<Real, kFewMiners> : mine_image<Real, kManyMiners>,
+                      priors > 0 ? images : 0, threads, args);
 }
 
 }  // namespace

@@ -265,17 +265,16 @@ void loss_in(const LossArgs& args, int threads) {
 
   int64_t positives = 0;
   for (int64_t image = 0; image < images; ++image) positives += sums[image].positives;
-  const auto scale = [&](int64_t image) {
-    return image_scale<double>(args.reduction, sums[image].positives, positives, images);
-  };
+  const auto scale = [&](int64_t image) { return image_scale<double>(args.reduction, sums[image].positives); };
+  const double share = divisor<double>(args.reduction, positives, images);
   const auto finish = [&](double LossSums::* sum, const View& loss, int term) {
     const bool is_reduced = args.reduction != Reduction::none;
     double total = 0;
     for (int64_t image = 0; image < images; ++image) total += scaled(sums[image].*sum, scale(image));
-    if (is_reduced) *loss.as<T>() = total;
+    if (is_reduced) *loss.as<T>() = total / share;
     for (int64_t image = 0; image < images; ++image) {
       const double result = is_reduced ? total : loss.as<T>()[image] = sums[image].*sum;
-      args.terms.scales.at<T>(0, image, term) = result == result ? scale(image) : result;
+      args.terms.scales.at<T>(0, image, term) = result == result ? scale(image) / share : result;
     }
   };
   finish(&LossSums::classification, args.classification, 0);

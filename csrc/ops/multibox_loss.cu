@@ -39,7 +39,8 @@ template <class Real>
 struct Backward {
   LossBackwardArgs args;
   Criterion<Real> criterion;
-  Rows<Real> logits;
+  Rows<Real> logits, gradient;
+  bool by_column;        // the gradient is stored as [B, C, P]
   int tile_size, tiles;  // priors per block, and blocks per image
 };
 
@@ -84,14 +85,14 @@ __global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Rea
     RowSummary<Real> found{};
     found.softmax = logits.softmax(nullptr, &found.background);
     if (!kPlain && criterion.spread > 0) {
-      const Real log_sum = Math<Real>::log(found.softmax.sum);
+      const Real log_sum = found.softmax.log_sum();
       found.over_columns =
           weighted_sum(terms, logits, [&](Real logit) { return log_sum - (logit - found.softmax.peak); });
     }
     return found;
   });
 
-  const Real log_sum = Math<Real>::log(own.softmax.sum);
+  const Real log_sum = own.softmax.log_sum();
   const auto entropy = [&](Real logit) { return log_sum - (logit - own.softmax.peak); };
   const auto weighted = [&](int column, Real plain) {
     return kPlain ? plain
@@ -114,7 +115,8 @@ __global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Rea
     } else if (prior >= 0 && as_background != as_background) {
       totals.classification = NAN;
     }
-    totals = warp_reduce(totals, Sum{});
+    totals = {warp_reduce(totals.classification, Sum{}), warp_reduce(totals.localization, Sum{}),
+              warp_reduce(totals.positives, Sum{})};
   }
   if (prior >= 0) {
     terms.columns.as<int>()[row] = column;
@@ -128,14 +130,14 @@ __global__ void __launch_bounds__(RowScan<Real>::kMostThreads, kNarrowBlocks<Rea
   }
 }
 
-template <class Real>
+template <int kThreads, class Real>
 SSD_DEVICE Totals<Real> mine_and_sum(const Forward<Real>& job, int64_t image) {
   const int priors = job.scan.priors;
   const auto read = [ranks = job.ranks + image * priors](int prior) { return ranks[prior]; };
-  const Miner<Real, decltype(read)> miner(priors, read);
+  const Miner<Real, kThreads, decltype(read)> miner(priors, read);
   Totals<Real> own{};
 #pragma unroll 1
-  for (int warp = thread_index(); warp < job.warps_per_image; warp += thread_count()) {
+  for (int warp = thread_index(); warp < job.warps_per_image; warp += kThreads) {
     own = own + job.warp_totals[image * job.warps_per_image + warp];
   }
   const unsigned positives = block_sum(own.positives);
@@ -171,71 +173,76 @@ SSD_DEVICE void reduce_images(const Forward<Real>& job) {
   const auto for_each_image = [&](auto visit) {
 #pragma unroll 1
     for (int64_t image = lane_index(); image < images; image += kWarp) {
-      const volatile Totals<Real>& part = job.image_totals[image];
-      visit(image, job.scan.priors > 0 ? Totals<Real>{part.classification, part.localization, part.positives}
-                                       : Totals<Real>{});
+      const volatile Totals<Real>& found = job.image_totals[image];
+      Totals<Real> part{};
+      if (job.scan.priors > 0) part = {found.classification, found.localization, found.positives};
+      visit(image, part, image_scale<Real>(args.reduction, part.positives));
     }
   };
-  int64_t positives = 0;
-  for_each_image([&](int64_t, const Totals<Real>& part) { positives += part.positives; });
-  positives = warp_reduce(positives, Sum{});
-  const auto scale_of = [&](const Totals<Real>& part) {
-    return image_scale<Real>(args.reduction, part.positives, positives, images);
-  };
-
-  Totals<Real> all{};
-  for_each_image([&](int64_t, const Totals<Real>& part) {
-    all = all + Totals<Real>{scaled(part.classification, scale_of(part)), scaled(part.localization, scale_of(part))};
+  Real classification = 0, localization = 0, positives = 0;
+  for_each_image([&](int64_t, const Totals<Real>& part, Real scale) {
+    classification += scaled(part.classification, scale), localization += scaled(part.localization, scale);
+    positives += part.positives;
   });
-  all = warp_reduce(all, Sum{});
-  const auto write_losses = [&](int64_t place, const Totals<Real>& losses) {
-    args.classification.as<Real>()[place] = losses.classification;
-    args.localization.as<Real>()[place] = losses.localization;
+  const Real share = divisor<Real>(args.reduction, warp_reduce(positives, Sum{}), images);
+  classification = warp_reduce(classification, Sum{}) / share, localization = warp_reduce(localization, Sum{}) / share;
+
+  const auto write_losses = [&](int64_t place) {
+    args.classification.as<Real>()[place] = classification, args.localization.as<Real>()[place] = localization;
   };
-  const bool is_reduced = args.reduction != Reduction::none;
-  if (is_reduced && lane_index() == 0) write_losses(0, all);
-  for_each_image([&](int64_t image, const Totals<Real>& part) {
-    if (!is_reduced) write_losses(image, part);
-    const Totals<Real> losses = is_reduced ? all : part;
+  if (args.reduction != Reduction::none && lane_index() == 0) write_losses(0);
+  for_each_image([&](int64_t image, const Totals<Real>& part, Real scale) {
+    if (args.reduction == Reduction::none) {
+      classification = part.classification, localization = part.localization;
+      write_losses(image);
+    }
     Real* scales = args.terms.scales.as<Real>() + 2 * image;
-    scales[0] = losses.classification == losses.classification ? scale_of(part) : NAN;
-    scales[1] = losses.localization == losses.localization ? scale_of(part) : NAN;
+    scales[0] = classification == classification ? scale / share : NAN;
+    scales[1] = localization == localization ? scale / share : NAN;
   });
 }
 
 // A block owns an image. Whichever finishes last adds up the images, in an order that does not depend on which.
-template <class Real>
-__global__ void __launch_bounds__(kMostMiners, 1) sum_losses(const __grid_constant__ Forward<Real> job) {
+template <class Real, int kThreads>
+__global__ void __launch_bounds__(kThreads, 1) sum_losses(const __grid_constant__ Forward<Real> job) {
   if (job.scan.priors > 0 && job.args.terms.logits.size[0] > 0) {
-    const Totals<Real> totals = mine_and_sum(job, blockIdx.x);
+    const Totals<Real> totals = mine_and_sum<kThreads>(job, blockIdx.x);
     if (warp_index() > 0 || !finishes_last(job, totals)) return;
   }
-  reduce_images(job);
+  if (warp_index() == 0) reduce_images(job);
 }
 
-// `threads` threads set `count` elements to 0 or to NaN: all bits clear or all set, in every floating type.
-SSD_DEVICE void fill(const View& view, int64_t first, int count, bool nan, int thread, int threads) {
-  constexpr int kPerQuad = sizeof(Quad<unsigned>) / sizeof(uint16_t);
-  const unsigned bits = nan ? ~0u : 0;
-  const int per_element = element_size(view.dtype) / sizeof(uint16_t), length = count * per_element;
-  uint16_t* start = view.as<uint16_t>() + first * per_element;
-  const int head = lesser<int>(length, -reinterpret_cast<uintptr_t>(start) / sizeof(uint16_t) % kPerQuad);
-  const int quads = (length - head) / kPerQuad, tail = head + quads * kPerQuad;
-  if (thread < head) start[thread] = bits;
-  for (int i = thread; i < quads; i += threads) {
-    reinterpret_cast<Quad<unsigned>*>(start + head)[i] = {bits, bits, bits, bits};
+// kThreads threads set some bytes to 0 or to NaN: all bits clear or all set, in every floating type.
+template <int kThreads>
+SSD_DEVICE void fill(char* start, unsigned bytes, unsigned bits, unsigned thread) {
+  using Piece = Quad<unsigned>;
+  if ((reinterpret_cast<uintptr_t>(start) | bytes) % sizeof(Piece)) {
+    const unsigned head = lesser<unsigned>(bytes, -reinterpret_cast<uintptr_t>(start) % sizeof(Piece));
+    const unsigned tail = (bytes - head) % sizeof(Piece);
+    if (thread < head) start[thread] = bits;
+    start += head, bytes -= head + tail;
+    if (thread < tail) start[bytes + thread] = bits;
   }
-  if (tail + thread < length) start[tail + thread] = bits;
+  constexpr int kRun = 4;
+  Piece* piece = reinterpret_cast<Piece*>(start) + thread;
+  int left = bytes / sizeof(Piece) - thread;
+#pragma unroll 1
+  for (; left > (kRun - 1) * kThreads; left -= kRun * kThreads, piece += kRun * kThreads) {
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) piece[k * kThreads] = {bits, bits, bits, bits};
+  }
+#pragma unroll
+  for (int k = 0; k < kRun - 1 && left > k * kThreads; ++k) piece[k * kThreads] = {bits, bits, bits, bits};
 }
 
-SSD_DEVICE void fill_priors(const View& gradient, int64_t image, int first, int count, bool nan) {
-  const int64_t priors = gradient.size[1], columns = gradient.size[2];
-  if (gradient.stride[2] == 1 || columns == 1 || priors == 1) {
-    fill(gradient, (image * priors + first) * columns, count * columns, nan, thread_index(), thread_count());
-    return;
-  }
-  for (int column = warp_index(); column < columns; column += warp_count()) {
-    fill(gradient, gradient.offset(image, first, column), count, nan, lane_index(), kWarp);
+template <class Real>
+SSD_DEVICE void fill_priors(const Rows<Real>& gradient, bool by_column, int64_t image, int first, int count, bool nan) {
+  char* start = const_cast<char*>(gradient.address(image, first));
+  const unsigned bits = nan ? ~0u : 0, bytes = count * static_cast<unsigned>(gradient.prior_step);
+  if (!by_column) return fill<kGradientThreads>(start, bytes, bits, thread_index());
+#pragma unroll 1
+  for (int column = warp_index(); column < gradient.columns; column += kGradientThreads / kWarp) {
+    fill<kWarp>(start + column * gradient.column_step, bytes, bits, lane_index());
   }
 }
 
@@ -263,14 +270,14 @@ SSD_DEVICE void write_row(const Backward<Real>& job, int64_t image, int prior, i
   const Real total = spread > 0 ? own + weighted_sum(terms, logits, [&](Real) { return spread; }) : own;
   if (!is_wanted) return;
   const Real per_weight = total / softmax.sum;
-  const View& gradient = job.args.logits_gradient;
-  with_elements<Real>(gradient, [&](auto* data) {
-    auto* row = data + gradient.offset(image, prior, 0);
+  char* place = const_cast<char*>(job.gradient.address(image, prior));
+  with_elements<Real>(job.gradient.view, [&](auto* typed) {
+    using Stored = std::remove_pointer_t<decltype(typed)>;
     logits.for_each([&](int column, Real logit) {
       Real slope = softmax.weight(logit) * per_weight;
       if (spread > 0) slope -= spread * class_weight<Real>(terms, column);
-      row[column * gradient.stride[2]] =
-          std::remove_pointer_t<decltype(data)>((column == target ? slope - own : slope) * factor);
+      *reinterpret_cast<Stored*>(place + column * job.gradient.column_step) =
+          Stored((column == target ? slope - own : slope) * factor);
     });
   });
 }
@@ -293,7 +300,7 @@ __global__ void __launch_bounds__(kGradientThreads, kNarrowBlocks<Real>)
   const int column = thread_index() < count ? terms.columns.as<int>()[row] : kUnchosen;
   const Real scale = terms.scales.as<Real>()[2 * image], box_scale = terms.scales.as<Real>()[2 * image + 1];
 
-  fill_priors(job.args.logits_gradient, image, first, count, scale != scale);
+  fill_priors(job.gradient, job.by_column, image, first, count, scale != scale);
   if (thread_index() < count) {
     const Real blank = box_scale * 0;  // or NaN
     Offsets<Real> slopes{blank, blank, blank, blank};
@@ -335,14 +342,18 @@ void forward(const LossArgs& args, Context& context) {
     gpu.launch(plain ? score_priors<Real, true> : score_priors<Real, false>, group.count * job.scan.blocks_per_image,
                job.scan.threads, job, group);
   });
-  gpu.launch(sum_losses<Real>, greater<int64_t>(images, 1), images > 0 ? miners_for(priors) : kWarp, job);
+  const int threads = miners_for(priors);
+  gpu.launch(threads == kFewMiners ? sum_losses<Real, kFewMiners> : sum_losses<Real, kManyMiners>,
+             greater<int64_t>(images, 1), threads, job);
 }
 
 template <class Real>
 void backward(const LossBackwardArgs& args, Context& context) {
   constexpr int kColumnsPerLane = 12;
   const View& logits = args.terms.logits;
-  Backward<Real> job{args, Criterion<Real>(args.terms), Rows<Real>(logits, kColumnsPerLane)};
+  Backward<Real> job{args, Criterion<Real>(args.terms), Rows<Real>(logits, kColumnsPerLane),
+                     Rows<Real>(args.logits_gradient, kColumnsPerLane)};
+  job.by_column = args.logits_gradient.stride[1] != logits.size[2];
   job.tile_size = doubled_to(kGradientTile / logits.size[2], kGradientThreads / kWarp, kGradientThreads);
   job.tiles = ceil_div(logits.size[1], job.tile_size);
   const auto kernel = is_plain(args.terms) ? write_gradients<Real, true> : write_gradients<Real, false>;

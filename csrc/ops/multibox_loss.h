@@ -87,12 +87,15 @@ struct Criterion {
 // Whether the classification loss is the plain cross-entropy by which mining ranks.
 inline bool is_plain(const LossTerms& terms) { return !terms.class_weights.data && terms.label_smoothing == 0; }
 
-// The factor by which an image's sums enter the result.
+// A reduction scales each image's sums by this, and divides their total by `divisor`.
 template <class T>
-SSD_SHARED T image_scale(Reduction reduction, int64_t own_positives, int64_t all_positives, int64_t images) {
-  if (reduction == Reduction::none) return 1;
-  if (reduction == Reduction::batch) return T(1) / (all_positives > 0 ? all_positives : 1);
-  return own_positives > 0 ? T(1) / (own_positives * images) : 0;
+SSD_SHARED T image_scale(Reduction reduction, T positives) {
+  return reduction != Reduction::image ? 1 : positives > 0 ? 1 / positives : 0;
+}
+
+template <class T>
+SSD_SHARED T divisor(Reduction reduction, T positives, T images) {
+  return reduction == Reduction::none ? 1 : Math<T>::max(1, reduction == Reduction::batch ? positives : images);
 }
 
 // An image that does not count adds 0 even if its sum is infinite, but NaN must show.

@@ -11,7 +11,7 @@ from ssd_ext import reference
 from ssd_ext.checks import check_fraction, check_variances, floating_shape, head_shape, result_type, shape_error
 from ssd_ext.dispatch import Arguments, Backward, define, kernels
 from ssd_ext.ops.mine_hard_negatives import check_mining
-from ssd_ext.recycling import empty_recycled
+from ssd_ext.recycling import empty_gradient, empty_recycled
 from ssd_ext.results import MultiboxLoss
 from ssd_ext.targets import batch_size, join_boxes, join_labels, split_images
 
@@ -102,12 +102,7 @@ def _run(args: Arguments) -> tuple[Tensor, ...]:
 
 
 def _allocate_gradients(args: Arguments) -> tuple[Tensor, Tensor]:
-    logits, offsets_gradient = args.logits, args.offsets.new_empty(*args.offsets.shape)
-    _, prior_stride, column_stride = logits.stride()
-    # In the layout of the logits, so that the layer before them need not copy it.
-    if prior_stride == 1 and column_stride != 1:
-        return logits.new_empty(*logits.mT.shape).mT, offsets_gradient
-    return logits.new_empty(*logits.shape), offsets_gradient
+    return empty_gradient(args.logits), args.offsets.new_empty(*args.offsets.shape)
 
 
 def _run_backward(args: Arguments) -> tuple[Tensor, Tensor]:
