@@ -51,6 +51,7 @@ def cells() -> list[Cell]:
     hard = partial(Cell, MATCH, hard=True)
     voc, coco = partial(recorded_match_args, w.voc_targets), partial(recorded_match_args, w.coco_targets)
     crowd = partial(w.random_targets, 4, (300, 300), 1, (0.015, 0.08))
+    large = partial(w.random_targets, 1, (1000, 1000), 1, (0.3, 0.9))
     return [
         cell("voc", "batch 32, VOC boxes", voc, recorded=True),
         cell("coco", "batch 32, COCO boxes", coco, recorded=True, headline=True),
@@ -58,6 +59,7 @@ def cells() -> list[Cell]:
         hard("list", "batch 32, 1-14 boxes, as a list", lambda: match_args(coco_like(32), padded=False)),
         hard("one_thread", "batch 32, 1-14 boxes, one thread", lambda: match_args(coco_like(32)), threads=1),
         hard("one_box", "one image with one box", lambda: match_args(w.random_targets(1, (1, 1), 1))),
+        hard("large_1000", "one image with 1,000 large boxes", lambda: match_args(large())),
     ]
 
 

@@ -354,7 +354,11 @@ void backward(const LossBackwardArgs& args, Context& context) {
   Backward<Real> job{args, Criterion<Real>(args.terms), Rows<Real>(logits, kColumnsPerLane),
                      Rows<Real>(args.logits_gradient, kColumnsPerLane)};
   job.by_column = args.logits_gradient.stride[1] != logits.size[2];
-  job.tile_size = doubled_to(kGradientTile / logits.size[2], kGradientThreads / kWarp, kGradientThreads);
+  // Chosen rows come in clusters, which a block works through in passes. So tiles are small while blocks are few.
+  constexpr int64_t kEnoughBlocks = 2048;
+  const int64_t per_block = job.by_column ? kGradientThreads : logits.size[0] * logits.size[1] / kEnoughBlocks;
+  const int per_pass = kGradientThreads / kWarp * job.logits.per_warp();
+  job.tile_size = doubled_to(lesser(per_block, kGradientTile / logits.size[2]), per_pass, kGradientThreads);
   job.tiles = ceil_div(logits.size[1], job.tile_size);
   const auto kernel = is_plain(args.terms) ? write_gradients<Real, true> : write_gradients<Real, false>;
   Gpu gpu(context);

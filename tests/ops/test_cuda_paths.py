@@ -33,7 +33,7 @@ def scores_like(shape, seed=0):
 
 @forces
 def test_match_with_several_tiles_to_a_slice(kernels, force):
-    priors = lattice_boxes((140_000,), 0, extent=60)
+    priors = lattice_boxes((270_000,), 0, extent=60)
     assert_exact(kernels, "match", priors, lattice_boxes((1, 4), 1, spoiled=0).repeat(1, 2, 1), force=force)
 
 

@@ -191,6 +191,21 @@ def test_equals_twin_on_large_scenes(kernels, scene, force):
         )
 
 
+@pytest.mark.parametrize("batch", [130, 1500, 3000])
+@pytest.mark.parametrize("force", ["bipartite", "argmax_all"])
+def test_equals_twin_on_long_batches(kernels, batch, force):
+    """On CUDA, a lane takes 1, 2 and 4 priors at these sizes, and listed regions need several launches."""
+    priors, boxes, regions = lattice_boxes((100,), 0), lattice_boxes((batch, 4), 1), lattice_boxes((batch, 2), 2)
+    options = {"force": force, "ignore_regions": list(regions) if batch == 130 else regions}
+    assert_same(kernels.match(priors, boxes, **options), reference.match(priors, boxes, **options))
+
+
+def test_overlaps_that_only_float64_tells_apart(ops):
+    priors = spans((0, 10), (0, 20)).double()
+    boxes = torch.tensor([[[0, 0, 4, 1], [0, 0, 4 + 1e-12, 1]]], dtype=torch.float64)
+    assert ops.match(priors, boxes).tolist() == [[1, 0]]
+
+
 def test_thresholds_taken_from_real_overlaps(kernels):
     """``inter >= t * union`` in place of the division would fail here."""
     priors, boxes = workloads.small_priors(), workloads.random_targets(1, (10, 10), 1).boxes
