@@ -128,7 +128,7 @@ def compare_accuracy(options, dataset, tile, folder):
 
 def main(options):
     dataset = load_split(options.data)
-    tile = round(statistics.median(math.sqrt(sample.width * sample.height) for sample in dataset.split("all")))
+    tile = round(statistics.median(max(sample.width, sample.height) for sample in dataset.split("all")))
     with tempfile.TemporaryDirectory() as folder:
         (compare_accuracy if options.accuracy else time_features)(options, dataset, tile, Path(folder))
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ssd_detector import Detector, predict
 from ssd_detector.inference import tiles
+from ssd_detector.inference.options import DetectionOptions
 from ssd_detector.model.weights import load_weights
 
 
@@ -21,6 +22,15 @@ def test_tiles_cover_the_picture_and_overlap(height, width, tile):
         assert (starts[0], ends[-1]) == (0, length)
         assert (ends - starts == min(tile, length)).all()
         assert (ends[:-1] - starts[1:] >= tiles.OVERLAP * tile - 1).all()
+
+
+def test_tiles_take_the_shape_of_the_input():
+    assert tiles.windows(100, 150, 100, (640, 480)) == [
+        (0, 0, 150, 100),
+        (0, 0, 75, 100),
+        (37, 0, 112, 100),
+        (75, 0, 150, 100),
+    ]
 
 
 def seen_in(window, boxes, labels, generator):
@@ -47,7 +57,7 @@ def test_an_object_counts_once_however_the_edges_cut_it(seed, whole_picture_help
     detections = [seen_in(window, boxes, labels, generator) for window in windows]
     if not whole_picture_helps:
         detections[0] = {name: part[:0] for name, part in detections[0].items()}
-    merged = tiles.merge(detections, windows, 0.45)
+    merged = tiles.merge(detections, windows, DetectionOptions())
     assert len(merged["boxes"]) == len(boxes)
     assert (boxes[:, None] - merged["boxes"]).abs().amax(2).amin(1).max() <= 3
     assert merged["scores"].diff().le(0).all()
@@ -62,7 +72,7 @@ def test_a_model_trained_on_tiles_uses_them(weights, photo, tmp_path):
     model = load_weights(weights)
     model.spec = replace(model.spec, tile=200)
     by_default, plain = (predict(model, path, **options)[0]["boxes"] for options in ({}, {"tile": 0}))
-    assert torch.equal(by_default, predict(weights, path, tile=200)[0]["boxes"])
+    assert torch.equal(by_default, predict(model, path, tile=200)[0]["boxes"])
     assert torch.equal(plain, predict(weights, path)[0]["boxes"])
     assert len(by_default) > len(plain)
     assert len(predict(model, path, max_detections=3)[0]["boxes"]) == 3

@@ -133,13 +133,15 @@ class Detector:
         return results
 
     def _run_in_tiles(self, pixels: Tensor) -> dict[str, Tensor]:
-        windows = tiles.windows(pixels.shape[1], pixels.shape[2], self.options.tile)
+        # Tiles are square where training's were. Otherwise they are shaped like the input, and so are not distorted.
+        shape = (1, 1) if self.model.defaults["tile"] else self.model.input_size
+        windows = tiles.windows(pixels.shape[1], pixels.shape[2], self.options.tile, shape)
         detections = []
         for start in range(0, len(windows), self.batch_size):
             crops = [pixels[:, y1:y2, x1:x2] for x1, y1, x2, y2 in windows[start : start + self.batch_size]]
             sizes = [(crop.shape[1], crop.shape[2]) for crop in crops]
             detections += self._run_whole([self.model.resize(crop) for crop in crops], sizes)
-        merged = tiles.merge(detections, windows, self.options.iou_threshold)
+        merged = tiles.merge(detections, windows, self.options)
         # A default cap is for one pass of the network. Only the user's own is for the whole picture.
         return {name: part[: self._chosen.get("max_detections")] for name, part in merged.items()}
 

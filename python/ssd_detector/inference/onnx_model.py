@@ -46,11 +46,11 @@ class OnnxModel:
             self.defaults["tile"] = json.loads(entries.get("tile", "0"))
             self._antialias = json.loads(entries.get("antialias", "true"))
             self._fixed = DetectionOptions(**self.defaults)
-            (images,) = self._session.get_inputs()
-            _, height, width, _ = images.shape
+            height, width = metadata["input_size"]
+            self.input_size = (int(height), int(width))
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} was not written by `ssd export`, or has lost its metadata") from error
-        self._input_size = (height, width) if isinstance(height, int) else None  # as after --no-resize
+        self._resizes = not isinstance(self._session.get_inputs()[0].shape[1], int)  # not after --no-resize
 
     def check(self, options: DetectionOptions) -> None:
         """Refuse options that the file cannot honour: its detections can be thinned out, but not added to."""
@@ -69,7 +69,7 @@ class OnnxModel:
                 )
 
     def resize(self, pixels: Tensor) -> Tensor:
-        return pixels if self._input_size is None else stretch(pixels, self._input_size, antialias=self._antialias)
+        return pixels if self._resizes else stretch(pixels, self.input_size, antialias=self._antialias)
 
     def detect(self, pixels: Sequence[Tensor], options: DetectionOptions) -> list[dict[str, Tensor]]:
         """The detections in resized pictures, in their pixels. They run one by one, as their sizes may differ."""

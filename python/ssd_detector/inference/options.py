@@ -15,7 +15,7 @@ class DetectionOptions:
     """Which detections are kept. The first four are those of :func:`ssd_ext.detect`, and ``None`` is no limit.
 
     Attributes:
-        tile: the side of the tiles in which larger pictures are also searched, or 0 for none.
+        tile: the longer side of the tiles in which larger pictures are also searched, or 0 for none.
     """
 
     score_threshold: float = 0.3

@@ -22,8 +22,8 @@ class TorchModel:
         self.device = choose_device(device)
         self.dtype = choose_dtype(precision, self.device)
         self.network = model.for_inference().to(self.device)
-        self.spec = spec = model.spec
-        self.class_names = spec.class_names
+        spec = model.spec
+        self.class_names, self.input_size = spec.class_names, spec.input_size
         self.trained_on = model.provenance.trained_on
         self.defaults: dict[str, Any] = {"tile": spec.tile or 0}
         # JPEG's own reduction averages, as antialiasing does. Stopping at twice the input keeps the two alike.
@@ -36,7 +36,7 @@ class TorchModel:
         """Refuse options that the model cannot honour, of which there are none."""
 
     def resize(self, pixels: Tensor) -> Tensor:
-        return stretch(pixels, self.spec.input_size, antialias=self.spec.preprocessing.antialias)
+        return stretch(pixels, self.input_size, antialias=self.network.spec.preprocessing.antialias)
 
     @torch.no_grad()
     def detect(self, pixels: Sequence[Tensor], options: DetectionOptions) -> list[dict[str, Tensor]]:
