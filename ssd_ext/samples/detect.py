@@ -12,6 +12,7 @@ def _selections(scene: Scene) -> list[dict[str, Any]]:
         {"class_agnostic": True},
         {"best_class_only": True},
         {"soft": "linear", "max_detections": 40},
+        {"soft": "gaussian", "sigma": 1e30, "max_detections": 40},  # exp gives exactly 1, so the result stays exact
     ]
 
 
