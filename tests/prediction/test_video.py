@@ -188,3 +188,17 @@ def test_without_pyav(ssd, weights, tmp_path, monkeypatch):
     status, _, err = ssd("predict", weights, tmp_path)
     assert (status, len(err)) == (1, 1)
     assert "[video]" in err[0]
+
+
+@pytest.mark.parametrize("room", [300, 20_000])
+def test_a_full_disk_leaves_an_error_and_no_part_of_a_video(weights, pictures, tmp_path, room):
+    resource = pytest.importorskip("resource")
+    source, limits = write_video(tmp_path / "a.mp4", pictures), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        results = list(predict_stream(weights, source, out=tmp_path / "out"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(results) == 60
+    assert [result["error"].endswith("(File too large)") for result in results if "error" in result] == [True]
+    assert os.listdir(tmp_path / "out") == []

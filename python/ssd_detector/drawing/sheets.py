@@ -18,7 +18,6 @@ WHITE = (255, 255, 255)
 _GAP = 6
 _FONT_SIZE = 13
 _LINE = 17
-_HEADER_BYTES = 128  # the mark follows the format's own header
 
 
 def labelled_tile(
@@ -58,14 +57,6 @@ def _with_caption(tile: Image.Image, caption: str | Sequence[str], width: int) -
         if fitting := next((text for text in shortened if text.width <= width), None):
             cell.paste(fitting, (0, tile.height + _LINE * index))
     return cell
-
-
-def is_our_picture(path: Path) -> bool:
-    """Whether :func:`save_picture` wrote this file, so that replacing it loses nothing of the user's."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return DRAWN_COMMENT.encode() in file.read(_HEADER_BYTES)
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ssd_detector.data.images import has_drawn_comment
 from ssd_detector.data.walk import DRAWN_MARK
 from ssd_detector.drawing.boxes import draw_detections
-from ssd_detector.drawing.sheets import is_our_picture, save_picture
+from ssd_detector.drawing.sheets import save_picture
 from ssd_detector.inference.outputs import Names, Result, picture_of, with_failure
 from ssd_detector.inference.sources import Item
 from ssd_detector.inference.stream import thread_count
@@ -66,7 +67,7 @@ class Drawings:
             return self._folder / f"{name}{DRAWN_MARK}{suffix}"
 
         def is_free(name: Path) -> bool:
-            is_ours = is_our_video if suffix == ".mp4" else is_our_picture
+            is_ours = is_our_video if suffix == ".mp4" else has_drawn_comment
             return not os.path.isfile(path_of(name)) or is_ours(path_of(name))
 
         return path_of(self._names.take(stem, is_free))

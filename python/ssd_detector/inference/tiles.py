@@ -87,7 +87,8 @@ def _partners(boxes: Tensor, labels: Tensor, owners: Tensor, frames: Tensor) -> 
 
 def _group(partners: dict[int, list[tuple[float, int]]], scores: Tensor, owners: list[int]) -> list[list[int]]:
     """The rows of each object, its best first. An object has at most one in each window."""
-    objects, used = [], set()
+    objects = []
+    used: set[int] = set()
     for best in scores.argsort(descending=True, stable=True).tolist():
         if best in used:
             continue

@@ -108,7 +108,7 @@ def read_state_dict(file: str | Path) -> dict[str, Tensor]:
     Those one level down, as in a training checkpoint's ``{"model": ...}``, are named ``model.NAME``.
     """
     content = _load(Path(file).expanduser())
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in content.items() if isinstance(content, Mapping) else ():
         inner = value.items() if isinstance(value, Mapping) else ()
         found |= {str(name): value} | {f"{name}.{key}": item for key, item in inner}

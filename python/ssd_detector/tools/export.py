@@ -74,7 +74,7 @@ def export(weights: str | Path | SSD, out: str | Path, *, resize: bool = True, *
 def _is_replaceable(path: Path) -> bool:
     """Whether the file is empty or an earlier export, and so can be made again."""
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     if not path.is_file() or not (content := path.read_bytes()):
         return path.is_file()
@@ -96,7 +96,8 @@ class _Detect(nn.Module):
         self.rows = min(self.options.max_detections or 0, len(self.network.priors) * len(detector.class_names))
 
     def forward(self, pixels: Tensor, extent: Tensor) -> tuple[Tensor, ...]:
-        found = select(self.network, *self.network(pixels), self.options, self.rows)
+        logits, offsets = self.network(pixels)
+        found = select(self.network, logits, offsets, self.options, self.rows)
         return (found.boxes * (extent / self.input_extent)).minimum(extent), found.scores, found.labels, found.counts
 
 
