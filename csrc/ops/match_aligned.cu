@@ -58,13 +58,21 @@ struct Aligning {
   SSD_DEVICE Real& quality(int64_t image, int index) const { return args.quality.at<Real>(0, image, index); }
 };
 
+// Passes over NaN.
+template <class Real>
+SSD_DEVICE Box<Real> warp_hull(const Box<Real>& point) {
+  return warp_reduce(point, [](const Box<Real>& a, const Box<Real>& b) {
+    return Box<Real>{std::fmin(a.x1, b.x1), std::fmin(a.y1, b.y1), std::fmax(a.x2, b.x2), std::fmax(a.y2, b.y2)};
+  });
+}
+
 // In three of the launches, a warp owns one group of one image's points.
 struct OwnPoint {
   int64_t member;
   int index;
 
   SSD_DEVICE explicit OwnPoint(int group_count) {
-    const unsigned per_image = ceil_div(group_count * kWarp, kPointThreads);
+    const unsigned per_image = (group_count * unsigned{kWarp} + kPointThreads - 1) / kPointThreads;
     member = blockIdx.x / per_image, index = blockIdx.x % per_image * kPointThreads + thread_index();
   }
 };
@@ -75,10 +83,7 @@ __global__ void __launch_bounds__(kPointThreads) outline_points(const __grid_con
   if (index < job.point_count) job.match(image, index) = kBackground;
   if (index == 0) job.has_bad_label[image] = false;
   if (image > 0 || index >= job.group_count * kWarp) return;
-  const Box<Real> hull =
-      warp_reduce(job.point(lesser(index, job.point_count - 1)), [](const Box<Real>& a, const Box<Real>& b) {
-        return Box<Real>{std::fmin(a.x1, b.x1), std::fmin(a.y1, b.y1), std::fmax(a.x2, b.x2), std::fmax(a.y2, b.y2)};
-      });
+  const Box<Real> hull = warp_hull(job.point(lesser(index, job.point_count - 1)));
   if (lane_index() == 0) job.hulls[index / kWarp] = hull;
 }
 
@@ -161,31 +166,34 @@ __global__ void __launch_bounds__(kPickThreads, kWideBlock<Real> / kPickThreads)
   });
 }
 
-// The box that holds a point with the highest overlap. The warp's lanes share the boxes.
+// The box that holds this lane's point with the highest overlap. The lanes fetch 32 boxes at a time, and pass round
+// those that may reach a contested point.
 template <class Real>
-SSD_DEVICE int best_holder(const Aligning<Real>& job, const Truth& truth, int index) {
-  const Box<Real> point = job.point(index);
+SSD_DEVICE int best_holder(const Aligning<Real>& job, const Truth& truth, int index, bool is_contested) {
+  const Box<Real> point = is_contested ? job.point(index) : Box<Real>{NAN, NAN, NAN, NAN}, hull = warp_hull(point);
+  const Box<Real> predicted = is_contested ? load_four<Real>(job.args.predicted, truth.image, index) : Box<Real>{};
   Key<Real> best = 0;
-  for (int own = lane_index(); own < truth.count; own += kWarp) {
-    const Box<Real> box = truth.box<Real>(own);
-    if (!is_usable(box) || !reaches(job.rules.reach(box), point)) continue;
-    best = greater(best, make_key(job.overlap(truth.image, box, index), own));
+  for (int first = 0; first < truth.count; first += kWarp) {
+    const Box<Real> own = first + lane_index() < truth.count ? truth.box<Real>(first + lane_index()) : Box<Real>{};
+    for (unsigned near = ballot(is_usable(own) && reaches(job.rules.reach(own), hull)); near; near &= near - 1) {
+      const Box<Real> box = from_lane(own, __ffs(near) - 1);
+      if (!reaches(job.rules.reach(box), point)) continue;
+      best = greater(best, make_key(job.rules.overlap(box, predicted), first + __ffs(near) - 1));
+    }
   }
-  return index_of(warp_reduce(best, Greatest{}));
+  return index_of(best);
 }
 
 // Leaves each point's box, and its metric in place of its quality.
 template <class Real>
-__global__ void __launch_bounds__(kPointThreads)
+__global__ void __launch_bounds__(kPointThreads, kNarrowBlocks<Real>)
     settle_points(const __grid_constant__ Aligning<Real> job, const __grid_constant__ ImageGroup images) {
   const auto [member, index] = OwnPoint(job.group_count);
   const Truth truth = images[member];
   const int64_t picks = index < job.point_count ? job.match(truth.image, index) - kBackground : 0;
-  int box = picks % kPick;
-  for (unsigned contested = ballot(picks >= 2 * kPick); contested; contested &= contested - 1) {
-    const int lane = __ffs(contested) - 1, holder = best_holder(job, truth, index - lane_index() + lane);
-    if (lane == lane_index()) box = holder;
-  }
+  const bool is_contested = picks >= 2 * kPick;
+  const int holder = ballot(is_contested) ? best_holder(job, truth, index, is_contested) : 0;
+  const int box = is_contested ? holder : picks % kPick;
   if (picks == 0) return;
   const Real score = load<Real>(job.args.scores, truth.image, index, job.column(truth, box));
   const Real overlap = job.overlap(truth.image, truth.box<Real>(box), index), metric = job.rules.metric(score, overlap);

@@ -61,7 +61,7 @@ class AcceleratedFCOS(Overlay, FCOS):
         if not (is_stock(super(), FCOS, "compute_loss") and has_fcos_loss(self.head)):
             return super().compute_loss(targets, head_outputs, anchors, num_anchors_per_level)
         priors = shared_anchors(self.anchor_generator, anchors)
-        return fcos_losses(self, targets, head_outputs, priors, num_anchors_per_level)
+        return fcos_losses(targets, head_outputs, priors, num_anchors_per_level, self.center_sampling_radius)
 
     def postprocess_detections(
         self, head_outputs: dict[str, list[Tensor]], anchors: list[list[Tensor]], image_shapes: ImageShapes
