@@ -81,12 +81,12 @@ def later_stages(options: argparse.Namespace) -> list[Stage]:
     def tests(name: str, *arguments: str) -> Step:
         return Step(name, [*PYTEST, *arguments, *either([], ["--collect-only"])])
 
-    def cells(name: str, chosen: str, *arguments: Any, required: bool = True) -> Step:
-        chosen = either(f"cuda- and {chosen}", "cpu-box_iou-one_box and (ours or torchvision)")
-        return Step(name, [*PYTEST, "benchmarks/test_ops.py", "-k", chosen, *arguments], required=required)
+    def cells(marks: str, words: str = "") -> list[Any]:
+        words = either(f"cuda- and {words}" if words else "cuda-", "cpu-box_iou-one_box and (ours or torchvision)")
+        return [*PYTEST, "benchmarks/test_ops.py", "-m", either(marks, ""), "-k", words]
 
-    def timed_cells(name: str, chosen: str) -> list[Step]:
-        return [cells(name, chosen, f"--benchmark-json={out / name}.json")]
+    def timed_cells(name: str, marks: str, words: str = "") -> list[Step]:
+        return [Step(name, [*cells(marks, words), f"--benchmark-json={out / name}.json"])]
 
     out, on_gpu, gpu_tests = options.out, either("not [cpu and not [twin", ""), "tests/ops/test_on_a_gpu.py"
     parts = [*COMPILED_PARTS, " and ".join(f"not {part}" for part in COMPILED_PARTS)]
@@ -100,7 +100,11 @@ def later_stages(options: argparse.Namespace) -> list[Stage]:
         tests("detector-tests", "tests/ptx_runner/test_detector.py", "tests/accelerate"),
         *map(sanitizer_step, SANITIZERS),
         *(
-            cells(f"compile-peers-{i}", f"compiled and not hard and {part}", "--benchmark-disable", required=False)
+            Step(
+                f"compile-peers-{i}",
+                [*cells("not hard", f"compiled and {part}"), "--benchmark-disable"],
+                required=False,
+            )
             for i, part in enumerate(either(parts, parts[:1]), 1)
         ),
     ]
@@ -111,7 +115,7 @@ def later_stages(options: argparse.Namespace) -> list[Stage]:
     no_data = "" if options.data else "no --data"
     return [
         Stage(120, right),
-        Stage(90, timed_cells("headline", "headline and not compiled")),
+        Stage(90, timed_cells("headline", "headline", "not compiled")),
         Stage(200, thorough),
         Stage(240, timed_cells("typical", "not hard")),
         Stage(150, [Step("ssd300", [*PYTHON, "benchmarks.end_to_end", *ssd300])]),
