@@ -57,8 +57,8 @@ def focal_loss(
     counts = None
     if isinstance(labels, (list, tuple)):
         counts = [math.prod(tensor_shape(f"labels[{image}]", part)) for image, part in enumerate(labels)]
-    else:
-        tensor_shape("labels", labels)
+    elif not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor or a list of tensors, got {type(labels).__name__}")
     joined = join_labels(labels, counts, logits)
     return _focal_loss(logits, joined, counts, matches, alpha, gamma, quality, label_smoothing)
 
