@@ -112,11 +112,10 @@ def _head(channels: int, outputs: int) -> nn.Conv2d:
 def _score_head(channels: int, shapes: int, spec: ModelSpec) -> nn.Conv2d:
     head = _head(channels, shapes * spec.columns)
     assert head.bias is not None
-    background = math.log(max(len(spec.class_names), 1) / _INITIAL_OBJECT_ODDS)
     if spec.activation == "softmax":
-        head.bias.data[:: spec.columns] = background
+        head.bias.data[:: spec.columns] = math.log(max(spec.columns - 1, 1) / _INITIAL_OBJECT_ODDS)
     else:
-        head.bias.data[:] = -background
+        head.bias.data[:] = math.log(_INITIAL_OBJECT_ODDS / 2)
     return head
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
@@ -22,7 +23,9 @@ from ssd_detector.training.distributed import ProcessGroup
 from ssd_detector.training.pictures import PictureCache
 
 _CACHE_BYTES = 3 << 29  # decoded pictures, over all of a process's workers
-_MOSAIC_SHARE = 0.5
+_MOSAIC_SHARE = 0.5  # of the examples
+_MOSAIC_UNTIL = 0.85  # a run ends on single pictures, like those that the model will be given
+_BACKGROUND_WORTH = 0.05  # beside an average picture's
 
 
 class Batch(NamedTuple):
@@ -52,12 +55,16 @@ class Batches(Dataset):
         self.crops, self.augmentation, self.batch_size, self.seed = crops, augmentation, batch_size, seed
         self.share = range(group.rank, batch_size, group.size)
         self.steps_per_epoch = math.ceil(len(crops) / batch_size)
-        # A run ends on single pictures, like those that the model will be given.
-        self.mosaic_steps = range(round(0.85 * epochs * self.steps_per_epoch) if augmentation.style == "mosaic" else 0)
+        self.mosaic_steps = range(
+            round(_MOSAIC_UNTIL * epochs * self.steps_per_epoch) if augmentation.style == "mosaic" else 0
+        )
         self._order = (-1, np.arange(0))
         # AP counts every class alike, so crops are aimed at the objects of rare classes more often.
         self._class_weights = np.bincount(np.concatenate([crop.labels for crop in crops]), minlength=1).clip(1) ** -0.5
         self._class_weights[CROWD] = 0
+        # Likewise, a picture teaches more the more and the rarer its objects are. Background keeps a share.
+        worth = np.array([self._class_weights[crop.labels].sum() for crop in crops])
+        self._odds = np.cumsum(np.sqrt(worth + _BACKGROUND_WORTH * worth.mean()))
 
     @contextmanager
     def load(self, steps: range, workers: int, device: torch.device) -> Iterator[Iterator[Batch]]:
@@ -92,16 +99,24 @@ class Batches(Dataset):
     def _example(self, step: int, slot: int) -> tuple[Tensor, ...]:
         epoch, position = divmod(step, self.steps_per_epoch)
         if self._order[0] != epoch:
-            self._order = (epoch, np.random.default_rng((self.seed, 0, epoch)).permutation(len(self.crops)))
+            self._order = (epoch, self._epoch_order(np.random.default_rng((self.seed, 0, epoch))))
         index = int(self._order[1][(position * self.batch_size + slot) % len(self.crops)])
         rng = np.random.default_rng((self.seed, 1, step, slot))
         if step in self.mosaic_steps and rng.random() < _MOSAIC_SHARE:
-            indices = [index, *rng.integers(len(self.crops), size=3)]
+            indices = [index, *self._drawn(rng.random(3))]
             image, boxes, labels = self.augmentation.mosaic([self._source(index) for index in indices], rng)
         else:
             image, boxes, labels = self.augmentation(self._source(index), rng)
         is_object = labels != CROWD
         return image, *map(torch.from_numpy, (boxes[is_object], labels[is_object], boxes[~is_object]))
+
+    def _epoch_order(self, rng: np.random.Generator) -> NDArray[np.intp]:
+        """Each picture once or, with mosaics, as nearly in proportion to its odds as whole numbers allow."""
+        order = rng.permutation(len(self.crops))
+        return self._drawn((order + rng.random()) / len(order)) if self.augmentation.style == "mosaic" else order
+
+    def _drawn(self, shares: NDArray[np.floating]) -> NDArray[np.intp]:
+        return np.searchsorted(self._odds, shares * self._odds[-1])
 
     def _source(self, index: int) -> Source:
         crop = self.crops[index]

@@ -17,7 +17,9 @@ _ADAM_RMS = 0.2  # the usual size of AdamW's steps, so that one learning rate se
 @torch.no_grad()
 def muon_step(weight: Tensor, momentum: Tensor, rate: float, weight_decay: float) -> None:
     """Update a ``[outputs, ...]`` kernel in place."""
-    matrix = momentum.flatten(1)
+    assert weight.grad is not None
+    # Nesterov's look ahead. A gradient that overflowed float16 is left out, as it was from the momentum.
+    matrix = momentum.lerp(weight.grad.nan_to_num(0, 0, 0), 0.1).flatten(1)
     direction = orthogonalise(matrix).view(weight.shape)
     weight.mul_(1 - rate * weight_decay).sub_(direction, alpha=rate * _ADAM_RMS * math.sqrt(max(matrix.shape)))
 
