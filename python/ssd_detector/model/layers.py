@@ -47,15 +47,22 @@ class Conv(nn.Conv2d):
 
 
 class ConvNorm(nn.Module):
-    """Convolution, batch normalisation and an optional ReLU6. Fixed statistics are folded into the convolution."""
+    """Convolution, batch normalisation and an activation. Fixed statistics are folded into the convolution."""
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, *, groups: int = 1, linear: bool = False
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 1,
+        stride: int = 1,
+        *,
+        groups: int = 1,
+        activation: type[nn.Module] = nn.ReLU6,
     ) -> None:
         super().__init__()
         self.conv = Conv(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
-        self.activation = nn.Identity() if linear else nn.ReLU6(inplace=True)
+        self.activation = activation(inplace=True)
 
     def forward(self, features: Tensor) -> Tensor:
         if self.norm.training:

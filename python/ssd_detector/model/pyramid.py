@@ -15,9 +15,10 @@ class FeaturePyramid(nn.Module):
 
     def __init__(self, channels: Sequence[int], width: int) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(ConvNorm(inputs, width, linear=True) for inputs in channels)
-        self.coarsest = ConvNorm(width, width, 3, 2)
-        self.blend = nn.ModuleList(ConvNorm(width, width, 3) for _ in PYRAMID_STRIDES)
+        self.lateral = nn.ModuleList(ConvNorm(inputs, width, activation=nn.Identity) for inputs in channels)
+        # Not ReLU6: objects fill so few cells that their normalised features often pass 6.
+        self.coarsest = ConvNorm(width, width, 3, 2, activation=nn.ReLU)
+        self.blend = nn.ModuleList(ConvNorm(width, width, 3, activation=nn.ReLU) for _ in PYRAMID_STRIDES)
 
     def forward(self, maps: Sequence[Tensor], grids: Sequence[tuple[int, int]]) -> list[Tensor]:
         levels = [_on_grid(layer(maps[level]), grids[level]) for level, layer in enumerate(self.lateral)]

@@ -24,7 +24,9 @@ class _Residual(nn.Sequential):
 def build(spec: ModelSpec) -> Stages:
     """One stage per source map: the expansions at strides 8 (if it is used) and 16, the last map, four extras."""
     taps = (160,) if spec.architecture == "mobilenet-small" else (64, 160)
-    stages = [nn.Sequential(ConvNorm(3, 32, 3, 2), ConvNorm(32, 32, 3, groups=32), ConvNorm(32, 16, linear=True))]
+    stages = [
+        nn.Sequential(ConvNorm(3, 32, 3, 2), ConvNorm(32, 32, 3, groups=32), ConvNorm(32, 16, activation=nn.Identity))
+    ]
     inputs = 16
     for channels, blocks, stride in _GROUPS:
         expand, *rest = _block(inputs, channels, stride)
@@ -40,7 +42,11 @@ def build(spec: ModelSpec) -> Stages:
 
 def _block(inputs: int, outputs: int, stride: int) -> list[ConvNorm]:
     wide = inputs * _EXPANSION
-    return [ConvNorm(inputs, wide), ConvNorm(wide, wide, 3, stride, groups=wide), ConvNorm(wide, outputs, linear=True)]
+    return [
+        ConvNorm(inputs, wide),
+        ConvNorm(wide, wide, 3, stride, groups=wide),
+        ConvNorm(wide, outputs, activation=nn.Identity),
+    ]
 
 
 def load_classifier(stages: nn.ModuleList, state: Mapping[str, Tensor]) -> None:
