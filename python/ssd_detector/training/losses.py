@@ -1,5 +1,6 @@
 """What a model is trained to make small."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -65,13 +66,11 @@ def _aligned_losses(
         boxes, columns = boxes.new_zeros(len(boxes), 1, 4), columns.new_zeros(len(boxes), 1)
     points = (priors[:, :2] + priors[:, 2:]) / 2
     predicted = ssd_ext.decode(offsets, priors)
-    if by_position:
-        scores, candidates, beta = priors.new_ones(()).expand_as(logits), priors.expand_as(predicted), 1.0
+    assign = partial(ssd_ext.match_aligned, points=points, boxes=boxes, labels=columns, top_k=TOP_K, min_size=MIN_SIZE)
+    if by_position:  # many priors have the same IoU with a box, and CIoU prefers those near its centre
+        matches, quality = assign(priors.new_ones(logits.shape), priors.expand_as(predicted), beta=1, overlap="ciou")
     else:
-        scores, candidates, beta = logits.detach().float().sigmoid(), predicted.detach(), 6.0
-    matches, quality = ssd_ext.match_aligned(
-        scores, candidates, points, boxes, columns, top_k=TOP_K, beta=beta, min_size=MIN_SIZE
-    )
+        matches, quality = assign(logits.detach().float().sigmoid(), predicted.detach())
     if crowds is not None:  # a cell belongs to a crowd if its centre does
         centres = torch.cat([points - 0.5, points + 0.5], 1)
         in_crowd = ssd_ext.match(centres, boxes[:, :0], ignore_regions=crowds)
