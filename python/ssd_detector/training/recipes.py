@@ -11,7 +11,7 @@ from ssd_detector.training.crops import Crop
 from ssd_detector.training.input_size import choose_crop_size
 from ssd_detector.training.settings import Hyperparameters, Settings, flag
 
-_PYRAMID_IMAGES = 32_000  # shown in a run on a CPU
+_PYRAMID_IMAGES = 28_000  # shown in a run on a CPU
 _GPU_FACTOR = 5
 ASPECT_RATIOS = (2.0, 3.0)
 
