@@ -31,7 +31,8 @@ def best_candidates(
 
 def one_image(boxes: Tensor, scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
     apart, left = shifted_apart(boxes.double(), labels), torch.arange(len(boxes), device=boxes.device)
-    picks, decayed = [], []
+    picks: list[Tensor] = []
+    decayed = []
     while len(picks) < MAX_DETECTIONS:
         passing = scores > SCORE_THRESHOLD
         apart, left, scores = apart[passing], left[passing], scores[passing]
