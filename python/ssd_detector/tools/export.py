@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import warnings
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -102,24 +103,21 @@ class _Detect(nn.Module):
 
 
 def _trace(detector: Detector) -> Any:
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    try:
-        with warnings.catch_warnings():  # The exporter's notes are about its own internals.
-            warnings.simplefilter("ignore")
+    with warnings.catch_warnings(), ExitStack() as undo:  # The exporter's notes are about its own internals.
+        warnings.simplefilter("ignore")
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-            program = torch.onnx.export(
-                _Detect(detector).eval(),
-                (torch.zeros(_TRACED_BATCH, 3, *detector.spec.input_size), torch.ones(4)),
-                input_names=["pixels", "extent"],
-                output_names=OUTPUTS,
-                dynamic_shapes=({0: "batch"}, None),
-                custom_translation_table=ssd_ext.onnx_translations(),
-                opset_version=OPSET,
-                verbose=False,
-            )
-    finally:
-        logger.setLevel(level)
+        program = torch.onnx.export(
+            _Detect(detector).eval(),
+            (torch.zeros(_TRACED_BATCH, 3, *detector.spec.input_size), torch.ones(4)),
+            input_names=["pixels", "extent"],
+            output_names=OUTPUTS,
+            dynamic_shapes=({0: "batch"}, None),
+            custom_translation_table=ssd_ext.onnx_translations(),
+            opset_version=OPSET,
+            verbose=False,
+        )
     assert program is not None
     model = program.model_proto
     for node in model.graph.node:
