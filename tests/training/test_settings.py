@@ -101,3 +101,11 @@ def test_boxes_that_are_too_small_to_learn_are_pointed_out():
     assert "100% of the boxes are under 8 pixels" in tiny[-1]
     assert "--tile" in tiny[-1]
     assert len(fine) == 1
+
+
+def test_a_run_is_longer_for_more_classes_and_on_a_gpu():
+    def epochs(classes, on_gpu=False):
+        spec = pyramid_spec([f"class {label}" for label in range(classes)], (512, 512))
+        return fill_in(Settings(), spec, crops_of(square(5), count=1000), on_gpu=on_gpu).epochs
+
+    assert epochs(1) < epochs(10) == epochs(80) < epochs(10, on_gpu=True)

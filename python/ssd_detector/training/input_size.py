@@ -13,7 +13,7 @@ TOO_SMALL = 8  # pixels at the input: one cell of the finest map
 
 _SMALL_QUANTILE = 0.2
 # On a CPU and on a GPU: the pixels that a small object should get, and the bounds of the input's mean side.
-_SMALL_OBJECT = (28, 40)
+_SMALL_OBJECT = (32, 44)
 _SIDES = ((288, 640), (416, 1024))
 _MOST_ENLARGEMENT = 1.5  # of the pictures themselves
 _LEAST_CROP = 320

@@ -149,7 +149,7 @@ def _announce(plan: Plan, asked: Settings) -> None:
             spec, plan.crops, settings.crop_size, chosen=spec.is_pyramid and not (asked.input_size or asked.weights)
         )
         shown = settings.epochs * len(plan.crops)
-        lines.append(f"{settings.epochs} epochs in batches of {settings.batch_size}, which show {shown:,} images")
+        lines.append(f"{settings.epochs} epochs in batches of {settings.batch_size}, which show {shown:,} examples")
         if asked.mirror is None and not settings.mirror:
             lines.append(f"no mirroring, which would change the class {recipes.directional_class(spec.class_names)}")
     print("\n".join(map(printable, lines)), file=sys.stderr)

@@ -27,7 +27,7 @@ def plot_history(history: Sequence[Row], path: Path) -> None:
             for column, label in columns.items():
                 rows = [row for row in history if column in row]
                 axes.plot([row["epoch"] for row in rows], [row[column] for row in rows], ".-", label=label)
-            axes.set(title=title, xlabel="epoch", ylim=(0, 1 if "ap" in columns else None))
+            axes.set(title=title, xlabel="epoch", ylim=(0, 1.02 if "ap" in columns else None))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid(alpha=0.3)
             axes.legend()

@@ -11,8 +11,10 @@ from ssd_detector.training.crops import Crop
 from ssd_detector.training.input_size import choose_crop_size
 from ssd_detector.training.settings import Hyperparameters, Settings, flag
 
-_PYRAMID_IMAGES = 28_000  # shown in a run on a CPU
+# Pixels that a pyramid is shown in a run on a CPU: so many for each class, within bounds.
+_CLASS_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 0.4e9, 1.4e9, 2.8e9
 _GPU_FACTOR = 5
+_CROPPING = (None, "mild", "mosaic")  # the augmentations that can show a part of the input
 ASPECT_RATIOS = (2.0, 3.0)
 
 _CLASSIC_ONLY = ("priors", "aspect_ratios", "sources", "atrous", "negative_ratio", "min_negatives", "pixel_scale")
@@ -81,13 +83,12 @@ def directional_class(class_names: Sequence[str]) -> str | None:
 def fill_in(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], *, on_gpu: bool = False) -> Hyperparameters:
     """Give every setting its value, for this model and these training crops."""
     sgd, backbone, images = asked.optimizer == "sgd", spec.backbone, len(crops)
-    shown = _PYRAMID_IMAGES * (_GPU_FACTOR if on_gpu else 1) if spec.is_pyramid else backbone.images
     values: dict[str, Any] = {
         "model": spec.architecture,
         "recipe": "default",
         "backbone": "imagenet",
         "tile": spec.tile,
-        "epochs": min(max(round(shown / images), 20), 200),
+        "epochs": min(max(round(backbone.images / images), 20), 200),
         "batch_size": 8 if images < 2_000 else 32,
         "optimizer": "adamw",
         "learning_rate": 1e-3 if sgd else backbone.learning_rate,
@@ -105,13 +106,7 @@ def fill_in(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], *, on_gpu: 
         "precision": "auto",
     }
     if spec.is_pyramid:
-        values |= {
-            "width": spec.width,
-            "augmentation": "mosaic",
-            "optimizer": "muon",
-            "learning_rate": 2e-3,
-            "localization_weight": 2.0,
-        }
+        values |= _pyramid_values(asked, spec, crops, on_gpu)
     else:
         values |= {"aspect_ratios": ASPECT_RATIOS, "atrous": spec.atrous}
         if asked.weights is None:
@@ -131,9 +126,24 @@ def fill_in(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], *, on_gpu: 
             "min_negatives": 0,
         }
     values |= asked.given()
-    if spec.is_pyramid and values["augmentation"] in ("mild", "mosaic"):
-        values.setdefault("crop_size", choose_crop_size(spec, crops))
-    elif asked.crop_size is not None:
+    if asked.crop_size is not None and values["augmentation"] not in _CROPPING:
         raise UserError("--crop-size goes with --augmentation mild or mosaic")
     values["batch_size"] = min(values["batch_size"], images)
     return Hyperparameters(**{"val_every": math.ceil(values["epochs"] / (5 if spec.is_pyramid else 10))} | values)
+
+
+def _pyramid_values(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], on_gpu: bool) -> dict[str, Any]:
+    is_cropped = asked.augmentation in _CROPPING and asked.recipe not in _SCHEDULES
+    crop_size = asked.crop_size or choose_crop_size(spec, crops) if is_cropped else None
+    sides = crop_size or spec.input_size
+    pixels = min(max(_CLASS_PIXELS * len(spec.class_names), _LEAST_PIXELS), _MOST_PIXELS)
+    shown = pixels * (_GPU_FACTOR if on_gpu else 1) / (sides[0] * sides[-1])
+    return {
+        "width": spec.width,
+        "crop_size": crop_size,
+        "epochs": min(max(round(shown / len(crops)), 20), 300 if on_gpu else 200),
+        "optimizer": "muon",
+        "learning_rate": 2e-3,
+        "augmentation": "mosaic",
+        "localization_weight": 2.0,
+    }
