@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.workloads import seeded
 
 NAN, INF = math.nan, math.inf
-SHIMMED = os.environ.get("SSD_EXT_ISA") == "ptx"
+ON_RUNNER = os.environ.get("SSD_EXT_ISA") == "ptx"
 FLOAT_TYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 FORCES = ["bipartite", "argmax", "argmax_all", "ties", "none"]
 UNUSABLE_BOXES = torch.tensor(

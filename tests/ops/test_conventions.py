@@ -7,9 +7,9 @@ from torchvision.ops import box_convert
 import ssd_ext
 from benchmarks import workloads
 from ssd_ext import reference
-from tests.ops.cases import SHIMMED, UNUSABLE_BOXES, assert_same, floats
+from tests.ops.cases import ON_RUNNER, UNUSABLE_BOXES, assert_same, floats
 
-pytestmark = pytest.mark.skipif(SHIMMED, reason="the CUDA kernels cannot raise without waiting")
+pytestmark = pytest.mark.skipif(ON_RUNNER, reason="the CUDA kernels cannot raise without waiting")
 
 PRIORS = workloads.small_priors()
 BOXES = workloads.random_targets(3, (1, 4), 2).padded()[0]

@@ -20,7 +20,7 @@ from tests.ops.calls import (
     sample,
     sample_options,
 )
-from tests.ops.cases import FLOAT_TYPES, NAN, SHIMMED, assert_same
+from tests.ops.cases import FLOAT_TYPES, NAN, ON_RUNNER, assert_same
 
 every_op = pytest.mark.parametrize("name", OPS)
 
@@ -152,7 +152,7 @@ def test_a_batch_equals_its_images_one_by_one(device, name):
         assert_same(run(name, alone[0]), alone[1])
 
 
-@pytest.mark.skipif(SHIMMED, reason="the CUDA kernels take no thread count")
+@pytest.mark.skipif(ON_RUNNER, reason="the CUDA kernels take no thread count")
 @every_op
 @pytest.mark.parametrize("batch", [1, 5])
 def test_bits_do_not_depend_on_the_thread_count(set_threads, name, batch):
@@ -164,7 +164,7 @@ def test_bits_do_not_depend_on_the_thread_count(set_threads, name, batch):
         assert_same(run(name, args), expected)
 
 
-@pytest.mark.skipif(SHIMMED, reason="the PTX runner runs one kernel at a time")
+@pytest.mark.skipif(ON_RUNNER, reason="the PTX runner runs one kernel at a time")
 def test_calls_from_several_python_threads(device):
     calls = [(name, sample(name, device, large=large)) for name in OPS for large in (False, True)]
     expected = [run(*call) for call in calls]

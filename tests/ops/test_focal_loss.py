@@ -12,7 +12,7 @@ import ssd_ext
 from benchmarks.workloads import seeded
 from ssd_ext import reference
 from tests.ops.calls import sample
-from tests.ops.cases import FLOAT_TYPES, INF, NAN, SHIMMED, assert_same, batch_sizes, edge_sizes, floats, seeds
+from tests.ops.cases import FLOAT_TYPES, INF, NAN, ON_RUNNER, assert_same, batch_sizes, edge_sizes, floats, seeds
 
 LAYOUTS = {
     "rows": lambda t: t,
@@ -176,7 +176,7 @@ def test_listed_labels_equal_padded_ones(ops):
 )
 def test_bad_labels_and_matches(ops, label, match, message):
     args = torch.zeros(2, 1, 3), [torch.tensor([label]), torch.tensor([1, 2])], torch.tensor([[match], [1]])
-    if ops.module is ssd_ext and ops.device.type == "cpu" and not SHIMMED:
+    if ops.module is ssd_ext and ops.device.type == "cpu" and not ON_RUNNER:
         with pytest.raises(ValueError, match=message):
             ops.focal_loss(*args)
     else:

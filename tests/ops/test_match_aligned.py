@@ -10,7 +10,7 @@ from benchmarks.workloads import seeded
 from ssd_ext import reference
 from tests.ops.by_the_book_aligned import aligned_by_the_book
 from tests.ops.calls import sample
-from tests.ops.cases import INF, NAN, SHIMMED, assert_same, batch_sizes, edge_sizes, floats, lattice_boxes, seeds
+from tests.ops.cases import INF, NAN, ON_RUNNER, assert_same, batch_sizes, edge_sizes, floats, lattice_boxes, seeds
 
 
 def lattice_case(batch, points, boxes, seed, extent=3):
@@ -128,14 +128,14 @@ def test_lists_without_any_box(ops):
 def test_a_bad_label(ops, label):
     *head, boxes, labels = lattice_case(2, 9, 1, 0)
     boxes[:], labels[0] = floats([0, 0, 2, 2]), label
-    if ops.module is ssd_ext and ops.device.type == "cpu" and not SHIMMED:
+    if ops.module is ssd_ext and ops.device.type == "cpu" and not ON_RUNNER:
         with pytest.raises(ValueError, match=f"from 0 to 2.* got {label} for box 0 of image 0"):
             ops.match_aligned(*head, boxes, labels)
     else:
         assert ops.match_aligned(*head, boxes, labels)[1].isnan().tolist() == [[True] * 9, [False] * 9]
 
 
-@pytest.mark.skipif(SHIMMED, reason="raising would wait for the device")
+@pytest.mark.skipif(ON_RUNNER, reason="raising would wait for the device")
 def test_logits_in_place_of_scores_are_refused():
     scores, *rest = sample("match_aligned")
     with pytest.raises(ValueError, match=r"probabilities, got -.*sigmoid"):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from benchmarks import workloads
 from benchmarks.peers.with_torchvision import ssd_loss
 from ssd_ext import reference
-from tests.ops.cases import INF, NAN, SHIMMED, assert_same, batch_sizes, edge_sizes, floats, lattice_boxes, seeds
+from tests.ops.cases import INF, NAN, ON_RUNNER, assert_same, batch_sizes, edge_sizes, floats, lattice_boxes, seeds
 
 
 def scene(columns=5, batch=2, kind="untrained", priors=None):
@@ -239,7 +239,7 @@ def test_nan_offsets_count_only_on_positives(ops):
 
 def assert_refused(ops, quoted, *args, **options):
     """The CPU kernels raise. Elsewhere that would need a wait, so the loss is NaN."""
-    if ops.module is not reference and ops.device.type == "cpu" and not SHIMMED:
+    if ops.module is not reference and ops.device.type == "cpu" and not ON_RUNNER:
         with pytest.raises((ValueError, IndexError), match=quoted):
             ops.multibox_loss(*args, **options)
     else:
@@ -283,7 +283,7 @@ def test_one_term_and_one_gradient_at_a_time(ops, term):
     assert_same(leaf.grad, 2 * expected)
 
 
-@pytest.mark.skipif(SHIMMED, reason="too large for the shim")
+@pytest.mark.skipif(ON_RUNNER, reason="too large for the PTX runner")
 def test_large_gradients_owe_nothing_to_earlier_ones(kernels):
     """At this size the CPU op reuses a gradient's memory once nothing refers to it."""
     args = scene(1000, 1, priors=workloads.ssd300_priors())
