@@ -1,5 +1,7 @@
 import json
+import math
 import os
+import struct
 import sys
 from fractions import Fraction
 
@@ -13,15 +15,13 @@ from ssd_detector import UserError, predict, predict_stream
 from ssd_detector.inference.video import read_video
 
 
-def write_video(path, pictures, codec="libx264", *, rate=12, stamps=None, sound=0, turn=None, options=None):
-    """`stamps` are in frames, `sound` is in seconds, and `turn` is an angle and a horizontal flip."""
+def write_video(path, pictures, codec="libx264", *, rate=12, stamps=None, sound=0, options=None):
+    """`stamps` are in frames, and `sound` is in seconds."""
     with av.open(str(path), "w", options=options) as container:
         video = container.add_stream(codec, rate, options={"g": "10"})
         video.bit_rate = 0 if codec == "libx264" else 2_000_000
         video.width, video.height = pictures[0].size
         video.pix_fmt = {"ffv1": "bgr0", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
-        if turn:
-            video.set_display_rotation(turn[0], hflip=turn[1])
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None
         for stamp, picture in zip(stamps or range(len(pictures)), pictures, strict=True):
             frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
@@ -133,7 +133,12 @@ def test_a_hole_in_the_middle_is_reported(pictures, tmp_path, name):
 @pytest.mark.parametrize("angle", [0, 90, 180, -90])
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_frames_are_turned_as_players_turn_them(pictures, tmp_path, angle, mirrored):
-    ((_, pixels),), _ = read(write_video(tmp_path / "a.mp4", pictures[:1], turn=(angle, mirrored)))
+    cos, sin = (round(function(math.radians(angle))) << 16 for function in (math.cos, math.sin))
+    flip = -1 if mirrored else 1
+    content = bytearray(write_video(path := tmp_path / "a.mp4", pictures[:1]).read_bytes())
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, flip * cos, -sin, 0, flip * sin, cos)  # its matrix
+    path.write_bytes(content)
+    ((_, pixels),), _ = read(path)
     upright = pictures[0].rotate(angle, expand=True)
     assert looks_like(pixels, upright.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else upright)
 
