@@ -9,6 +9,7 @@ from ssd_detector import UserError, train
 from ssd_detector.model.network import SSD
 from ssd_detector.model.spec import pyramid_spec
 from ssd_detector.model.weights import load_weights
+from ssd_detector.tools.scenes import write_scenes
 from ssd_detector.training.initial_model import build_model
 from tests.training.tiny import PYRAMID
 
@@ -70,3 +71,10 @@ def test_a_file_that_lacks_layers_is_no_backbone(tmp_path):
 def test_wrong_backbones_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         build_model(["a"], **settings)
+
+
+@pytest.mark.slow
+def test_a_pyramid_learns_the_scenes_from_nothing(tmp_path):
+    data = write_scenes(tmp_path / "scenes", {"train": 400, "val": 40})
+    run = train(data, tmp_path / "run", backbone="random", input_size=96, epochs=6, val_every=6, device="cpu")
+    assert run.history[-1]["ap50"] > 0.85

@@ -100,16 +100,16 @@ class Augmentation:
 
         source_extent = np.tile([pixels.shape[2], pixels.shape[1]], 2)
         visible = window.clip(0, 1)
-        source = _whole_pixels(visible, source_extent)
+        cut = _whole_pixels(visible, source_extent)
         target = _whole_pixels(_relative(visible, window), np.tile([width, height], 2))
-        patch = _resample(pixels[:, source[1] : source[3], source[0] : source[2]], target, *resampling)
+        patch = _resample(pixels[:, cut[1] : cut[3], cut[0] : cut[2]], target, *resampling)
         if colour is not None:
             patch = torch.addmm(colour[3], patch.reshape(-1, 3).float(), colour[:3]).clamp_(0, 255).view(patch.shape)
         row = torch.tensor(self.spec.preprocessing.mean).round().to(torch.uint8).repeat(width)
         view = row.expand(height, -1).clone().view(height, width, 3)
         view[target[1] : target[3], target[0] : target[2]] = patch
 
-        boxes, labels = clip_boxes(_relative(boxes * source_extent, source), labels, by_centre=self.style == "paper")
+        boxes, labels = clip_boxes(_relative(boxes * source_extent, cut), labels, by_centre=self.style == "paper")
         boxes = _absolute(boxes, target).astype(np.float32)
         if self.mirror and self.style != "none" and rng.random() < 0.5:
             view = view.flip(1)

@@ -1,6 +1,7 @@
 """The layers that networks are made of."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class Conv(nn.Conv2d):
         return self.convolve(features, self.weight, self.bias)
 
     def convolve(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        geometry = (self.stride, self.padding, self.dilation, self.groups)
+        geometry: tuple[Any, ...] = (self.stride, self.padding, self.dilation, self.groups)
         if features.is_cpu and features.requires_grad and self.groups > 1 and self.stride[0] > 1:
             # oneDNN's bfloat16 input gradient of a strided depthwise convolution is 8 to 30 times slower than float32.
             with torch.autocast("cpu", enabled=False):

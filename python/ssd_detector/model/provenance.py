@@ -19,7 +19,7 @@ class Provenance:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Provenance":
-        typed = {
+        typed: dict[str, Any] = {
             "trained_on": frozenset(fields.get("trained_on", ())),
             "most_objects": int(fields.get("most_objects", 0)),
         }

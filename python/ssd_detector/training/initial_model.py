@@ -29,19 +29,17 @@ def build_model(class_names: Sequence[str], **settings: Any) -> SSD:
         class_names: label ``n`` is ``class_names[n - 1]``.
         settings: those of ``train`` that describe a model, such as ``model``, ``backbone`` and ``input_size``.
     """
-    asked = Settings.from_keywords(settings)
-    return initial_model(asked, load_weights(asked.weights) if asked.weights else None, class_names, []).train()
+    return initial_model(Settings.from_keywords(settings), class_names, [])
 
 
-def initial_model(
-    asked: Settings, trained: SSD | None, class_names: Sequence[str], crops: Sequence[Crop], *, on_gpu: bool = False
-) -> SSD:
-    """Build a new model, or adapt the ``trained`` one. The same seed gives the same weights."""
+def initial_model(asked: Settings, class_names: Sequence[str], crops: Sequence[Crop], *, on_gpu: bool = False) -> SSD:
+    """Build a new model, or adapt a trained one. The same seed gives the same weights."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(asked.seed or 0)
-        if trained is None:
+        if asked.weights is None:
             spec = initial_spec(asked, class_names, crops, on_gpu=on_gpu)
             return pretrained_model(spec, _backbone(asked, spec.architecture)[1], asked.pixel_scale)
+        trained = load_weights(asked.weights)
         _refuse_reshaping(asked, trained)
         return retarget(trained, class_names, _given_size(asked), asked.tile)
 

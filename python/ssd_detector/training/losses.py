@@ -49,8 +49,10 @@ def detection_losses(
     if model.spec.is_pyramid:
         return _aligned_losses(priors, logits, offsets, boxes, labels - 1, crowds, by_position)
     matches = ssd_ext.match(priors, boxes, ignore_regions=crowds)
-    mining = {"matches": matches, "ratio": negative_ratio, "min_negatives": min_negatives}
-    return Losses(*ssd_ext.multibox_loss(logits, offsets, priors, boxes, labels, **mining), (matches >= 0).sum())
+    losses = ssd_ext.multibox_loss(
+        logits, offsets, priors, boxes, labels, matches=matches, ratio=negative_ratio, min_negatives=min_negatives
+    )
+    return Losses(*losses, (matches >= 0).sum())
 
 
 def _aligned_losses(

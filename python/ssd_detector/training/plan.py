@@ -12,7 +12,6 @@ from ssd_detector.data import Data, DataOptions, Dataset, Sample, load_dataset, 
 from ssd_detector.errors import UserError, printable
 from ssd_detector.hardware import choose_device
 from ssd_detector.model.provenance import Provenance
-from ssd_detector.model.weights import load_weights
 from ssd_detector.training import recipes
 from ssd_detector.training.crops import Crop, training_crops
 from ssd_detector.training.initial_model import initial_model
@@ -55,9 +54,7 @@ def make_plan(
     on_gpu = choose_device(asked.device or known.device).type == "cuda"
 
     if state is None:
-        trained = load_weights(known.weights) if known.weights else None
-        start = replace(known, negative_ratio=None, min_negatives=None) if saved else asked
-        model = initial_model(start, trained, dataset.class_names, crops, on_gpu=on_gpu)
+        model = initial_model(asked, dataset.class_names, crops, on_gpu=on_gpu)
         state = State(model.spec, model.state_dict(), model.provenance, len(samples), digest)
     elif state.spec.class_names != tuple(dataset.class_names):
         raise UserError(f"cannot resume: {dataset.path} has other classes than {folder.path} was trained on")
@@ -104,7 +101,7 @@ def _earlier_run(
         return saved, folder.read_state()
     if folder.files() != [folder.settings]:
         raise UserError(f"cannot resume without {folder.state}; go on with --weights {folder.last} and another --out")
-    return saved, None
+    return None, None  # it was stopped before it began
 
 
 def _choose_samples(dataset: Dataset, train: str | None, val: str | None) -> tuple[list[Sample], list[Sample]]:
