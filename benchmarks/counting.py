@@ -25,7 +25,6 @@ class Launch:
 @dataclass(frozen=True)
 class Counts:
     launches: list[Launch]
-    fills: int  # calls of cudaMemsetAsync
     waits: int
 
 
@@ -41,4 +40,4 @@ def count(run: Callable[[], Any], library: str | None = None) -> Counts:
     finally:
         events = [json.loads(line) for line in runner.ptx_stop_counting().splitlines()]
     launches = [Launch(**event) for event in events if isinstance(event, dict)]
-    return Counts(launches, events.count("fill"), events.count("wait"))
+    return Counts(launches, events.count("wait"))

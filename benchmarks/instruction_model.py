@@ -32,7 +32,7 @@ def limits(launch: Launch) -> dict[str, float]:
 def summary(counts: Counts) -> dict[str, float]:
     return {
         "cycles": sum(max(limits(launch).values()) for launch in counts.launches),
-        "launches": len(counts.launches) + counts.fills,
+        "launches": len(counts.launches),
         "instructions": sum(launch.instructions for launch in counts.launches),
         "sectors": sum(launch.sectors for launch in counts.launches),
         "waits": counts.waits,

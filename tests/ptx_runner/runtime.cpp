@@ -41,7 +41,7 @@ struct Device {
   std::list<Binary> binaries;
   std::map<const void*, Function> functions;
   bool counting = false;
-  std::ostringstream log;  // while counting: a line of JSON for each launch, fill and wait
+  std::ostringstream log;  // while counting: a line of JSON for each launch and wait
 };
 
 Device& device() {  // files register before this one's globals are made
@@ -64,7 +64,7 @@ void require_admitted(const void* memory, size_t bytes) {
   for (const Region& region : host.admitted) {
     if (region.holds(reinterpret_cast<uint64_t>(memory), bytes)) return;
   }
-  require(bytes == 0, "a copy or a fill is out of bounds");
+  require(bytes == 0, "a copy is out of bounds");
 }
 
 // Does the work at once, and reports a fault as CUDA would.
@@ -194,14 +194,6 @@ const char* cudaGetErrorString(cudaError_t) { return host.error.c_str(); }
 cudaError_t cudaLaunchKernel(const void* function, dim3 blocks, dim3 threads, void** parameters, size_t shared,
                              cudaStream_t on) {
   return launch(function, blocks, threads, parameters, shared, on);
-}
-
-cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t on) {
-  return on_stream(on, [&] {
-    require_admitted(memory, bytes);
-    std::memset(memory, value, bytes);
-    if (device().counting) device().log << "\"fill\"\n";
-  });
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t on) {
