@@ -12,7 +12,7 @@ from ssd_detector.training.input_size import choose_crop_size
 from ssd_detector.training.settings import Hyperparameters, Settings, flag
 
 # Pixels that a pyramid is shown in a run on a CPU: so many for each class, within bounds.
-_CLASS_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 0.4e9, 1.4e9, 2.8e9
+_CLASS_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 0.4e9, 1.25e9, 2.5e9
 _GPU_FACTOR = 5
 _CROPPING = (None, "mild", "mosaic")  # the augmentations that can show a part of the input
 ASPECT_RATIOS = (2.0, 3.0)
