@@ -182,7 +182,9 @@ def _define_gradient(
     _library.impl(f"{name}_backward", torch.library.fallthrough_kernel, "Autograd")
 
     def save(ctx: Any, values: tuple[Any, ...]) -> None:
-        ctx.save_for_backward(*[values[place] for place in tensor_places])
+        # Autograd refuses to save a tensor that was made in inference mode, as cached priors often are.
+        tensors = [values[place] for place in tensor_places]
+        ctx.save_for_backward(*[t.clone() if t is not None and t.is_inference() else t for t in tensors])
         ctx.options = options = list(values)
         for place in tensor_places:
             options[place] = None

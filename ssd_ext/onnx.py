@@ -153,7 +153,8 @@ def _by_prior(scores: Value) -> Value:
 def _only_best(scores: Value, count: int, axis: int) -> Value:
     """Keep the ``count`` best scores along an axis. Of equal scores, the earlier ones are kept."""
     at_most = op.Min(op.Shape(scores, start=axis, end=axis + 1), op.Constant(value_ints=[min(max(count, 1), _ALL)]))
-    lowest = op.ReduceMin(op.TopK(scores, at_most, axis=axis)[0], [axis])
+    # Not ReduceMin, which in OpenVINO gives a finite number for infinite scores.
+    lowest = op.Gather(op.TopK(scores, at_most, axis=axis)[0], op.Sub(at_most, 1), axis=axis)
     above, level = op.Greater(scores, lowest), op.Cast(op.Equal(scores, lowest), to=_INT64)
     place = op.Add(op.ReduceSum(op.Cast(above, to=_INT64), [axis]), op.CumSum(level, axis))
     among_best = op.Or(above, op.And(op.Equal(scores, lowest), op.LessOrEqual(place, min(count, _ALL))))

@@ -123,3 +123,12 @@ def test_forked_workers_after_the_parent_used_its_threads(set_threads):
     expected = [call(name) for name in OPS]
     loader = DataLoader(OPS, None, collate_fn=call, num_workers=2, multiprocessing_context="fork", timeout=120)
     assert_same(list(loader), expected)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE_ARGUMENTS)
+def test_constants_made_in_inference_mode_can_be_trained_with(device, name):
+    op, args = getattr(ssd_ext, name), sample(name, device)
+    learned = DIFFERENTIABLE_ARGUMENTS[name]
+    with torch.inference_mode():
+        constants = [tensor.clone() for tensor in args[learned:]]
+    assert_same(outcome(op, name, (*args[:learned], *constants)), outcome(op, name, args))

@@ -95,8 +95,13 @@ def test_without_validation_images_the_last_weights_are_the_best(scenes, tmp_pat
     assert_same_weights(run.best, run.last)
 
 
-def test_validating_on_training_images_is_pointed_out(scenes, tmp_path, capsys):
-    train(scenes, tmp_path, train_split="all", val_split="val", **TINY | {"epochs": 1})
+def test_validation_images_are_trained_on_only_when_both_splits_say_so(scenes, tmp_path, capsys):
+    run = train(scenes, tmp_path / "all", train_split="all", val_split="val", **TINY | {"epochs": 1})
+    assert load_weights(run.last).provenance.trained_on == {
+        s.fingerprint() for s in load_dataset(scenes).split("train")
+    }
+    assert "also trained on" not in capsys.readouterr().err
+    train(scenes, tmp_path / "same", train_split="val", val_split="val", **TINY | {"epochs": 1})
     assert "5 validation images are also trained on" in capsys.readouterr().err
 
 
