@@ -18,11 +18,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--backbone")
+    parser.add_argument("--backbone", help="the default backbone's weights as a file, or random")
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--input-size", type=int)
     options = parser.parse_args()
-    settings = {"backbone": options.backbone, "epochs": options.epochs, "input_size": options.input_size}
+    settings = {"backbone_weights": options.backbone, "epochs": options.epochs, "input_size": options.input_size}
     split = "test" if "test" in load_dataset(options.data).splits else None
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
