@@ -69,6 +69,21 @@ def test_any_visible_part_of_a_crowd_is_kept():
     }
 
 
+def test_an_object_that_the_window_cuts_can_be_ignored():
+    options = {"crop_size": (72, 72), "mirror": False, "weights": np.ones(1)}
+    pairs = zip(*(examples("mild", 1, ignore_cut=ignore, **options) for ignore in (False, True)), strict=True)
+    ignored = 0
+    for (_, boxes, labels), (_, same_boxes, new_labels) in pairs:
+        if len(labels):
+            np.testing.assert_array_equal(boxes, same_boxes)
+        if new_labels.tolist() == [CROWD]:
+            ignored += 1
+            assert same_boxes.min() == 0 or same_boxes.max() == 72
+        else:
+            assert new_labels.tolist() == labels.tolist()
+    assert 20 < ignored < 120
+
+
 def test_mirroring_can_be_turned_off():
     assert all(boxes[0, 0] < 64 for _, boxes, _ in examples("mirror", 1, mirror=False))
 

@@ -30,6 +30,15 @@ def test_an_epoch_shows_every_image_and_processes_share_each_batch(scenes):
         assert torch.equal(load(crops, 4, 2, ProcessGroup(rank, 3))[1].images, whole[1].images[rank::3])
 
 
+@pytest.mark.parametrize(("style", "ignoring"), [("mosaic", [False] * 7 + [True] * 3), ("mild", [False] * 10)])
+def test_a_run_with_mosaics_ends_by_ignoring_cut_objects(scenes, style, ignoring):
+    crops = training_crops(load_dataset(scenes).split("train"))
+    augmentation = Augmentation(PLAIN.spec, style, 1, crop_size=(32, 32))
+    batches = Batches(crops, augmentation, len(crops), 0, ProcessGroup(), epochs=10)
+    with batches.load(range(10), 0, torch.device("cpu")) as loaded:
+        assert [bool(batch.crowds.numel()) for batch in loaded] == ignoring
+
+
 def test_an_image_that_vanishes_is_named_in_one_line(tmp_path):
     samples = load_dataset(write_scenes(tmp_path, {"train": 2, "val": 2})).split("train")
     samples[0].image.unlink()

@@ -27,6 +27,7 @@ _MILD_SIDE, _PAPER_SIDE = 0.7, 0.3  # the smallest window, as a share of the pic
 _AIMED_SHARE = 0.7  # of the windows that are smaller than the input; the rest show the background in its true share
 _MOST_OVERHANG = 1.3  # an aimed window zooms out if its object is larger than it by more than this
 _LEAST_VISIBLE = 0.3  # the share of an object that a window must show
+_NEARLY_WHOLE = 0.9  # the share below which it counts as cut
 # Mode and antialiasing. People resize in all these ways, and a model that has seen only one depends on it.
 _FILTERS = (("bilinear", True), ("bicubic", True), ("bilinear", False), ("bicubic", False), ("nearest-exact", False))
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
@@ -52,6 +53,7 @@ class Augmentation:
             ``"mild"``, with some examples made by :meth:`mosaic`.
         zoom_out: the largest canvas, as a multiple of the picture's sides. 1 turns zooming out off.
         crop_size: under those two, the height and width of an example that shows only a part of the input.
+        ignore_cut: label an object that the window cuts as a crowd, so that it is neither object nor background.
     """
 
     spec: ModelSpec
@@ -59,6 +61,7 @@ class Augmentation:
     zoom_out: float = 4.0
     mirror: bool = True
     crop_size: tuple[int, ...] | None = None
+    ignore_cut: bool = False
 
     @property
     def useful_size(self) -> tuple[int, int]:
@@ -109,7 +112,10 @@ class Augmentation:
         view = row.expand(height, -1).clone().view(height, width, 3)
         view[target[1] : target[3], target[0] : target[2]] = patch
 
-        boxes, labels = clip_boxes(_relative(boxes * source_extent, cut), labels, by_centre=self.style == "paper")
+        boxes = _relative(boxes * source_extent, cut)
+        if self.ignore_cut:
+            labels = np.where(_area(boxes.clip(0, 1)) < _NEARLY_WHOLE * _area(boxes), CROWD, labels)
+        boxes, labels = clip_boxes(boxes, labels, by_centre=self.style == "paper")
         boxes = _absolute(boxes, target).astype(np.float32)
         if self.mirror and self.style != "none" and rng.random() < 0.5:
             view = view.flip(1)
@@ -120,8 +126,8 @@ class Augmentation:
 def clip_boxes(boxes: Boxes, labels: Labels, *, by_centre: bool = False) -> tuple[Boxes, Labels]:
     """Clip boxes to the unit square. Keep the objects that show enough, or their centre, and any part of a crowd."""
     clipped = boxes.clip(0, 1)
-    shown, area = ((corners[:, 2:] - corners[:, :2]).prod(axis=1) for corners in (clipped, boxes))
-    enough = _holds_centre(_WHOLE[None], boxes)[0] if by_centre else shown >= _LEAST_VISIBLE * area
+    shown = _area(clipped)
+    enough = _holds_centre(_WHOLE[None], boxes)[0] if by_centre else shown >= _LEAST_VISIBLE * _area(boxes)
     kept = np.where(labels == CROWD, shown > 0, enough)
     return clipped[kept], labels[kept]
 
@@ -176,6 +182,10 @@ def _colour_change(strength: float, rng: Generator) -> Tensor:
     matrix = contrast * _YIQ_TO_RGB @ np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) @ _RGB_TO_YIQ
     offset = np.full(3, brightness * contrast + 0.5)  # the half rounds the later conversion to bytes
     return torch.from_numpy(np.vstack([matrix.T, offset])).float()
+
+
+def _area(boxes: Boxes) -> NDArray[np.floating]:
+    return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
 
 
 def _relative(boxes: Boxes, frame: NDArray) -> Boxes:

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -24,7 +25,9 @@ from ssd_detector.training.pictures import PictureCache
 
 _CACHE_BYTES = 3 << 29  # decoded pictures, over all of a process's workers
 _MOSAIC_SHARE = 0.5  # of the examples
-_MOSAIC_UNTIL = 0.85  # a run ends on single pictures, like those that the model will be given
+# A run ends on single pictures and whole objects, like those that the model will be given. Cut objects are good
+# practice until then, but they would overrule what the labels say of objects at a picture's own edge.
+_MOSAIC_UNTIL = 0.7
 _BACKGROUND_WORTH = 0.05  # beside an average picture's
 
 
@@ -55,9 +58,9 @@ class Batches(Dataset):
         self.crops, self.augmentation, self.batch_size, self.seed = crops, augmentation, batch_size, seed
         self.share = range(group.rank, batch_size, group.size)
         self.steps_per_epoch = math.ceil(len(crops) / batch_size)
-        self.mosaic_steps = range(
-            round(_MOSAIC_UNTIL * epochs * self.steps_per_epoch) if augmentation.style == "mosaic" else 0
-        )
+        has_mosaics = augmentation.style == "mosaic"
+        self.mosaic_steps = range(round(_MOSAIC_UNTIL * epochs * self.steps_per_epoch) if has_mosaics else 0)
+        self._after_mosaics = replace(augmentation, ignore_cut=has_mosaics)
         self._order = (-1, np.arange(0))
         # AP counts every class alike, so crops are aimed at the objects of rare classes more often.
         self._class_weights = np.bincount(np.concatenate([crop.labels for crop in crops]), minlength=1).clip(1) ** -0.5
@@ -102,7 +105,9 @@ class Batches(Dataset):
             self._order = (epoch, self._epoch_order(np.random.default_rng((self.seed, 0, epoch))))
         index = int(self._order[1][(position * self.batch_size + slot) % len(self.crops)])
         rng = np.random.default_rng((self.seed, 1, step, slot))
-        if step in self.mosaic_steps and rng.random() < _MOSAIC_SHARE:
+        if step not in self.mosaic_steps:
+            image, boxes, labels = self._after_mosaics(self._source(index), rng)
+        elif rng.random() < _MOSAIC_SHARE:
             indices = [index, *self._drawn(rng.random(3))]
             image, boxes, labels = self.augmentation.mosaic([self._source(index) for index in indices], rng)
         else:

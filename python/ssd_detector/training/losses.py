@@ -10,6 +10,7 @@ import ssd_ext
 from ssd_detector.model.network import SSD
 
 TOP_K = 10  # cells that learn each box
+GAMMA = 1.0  # with the usual 2, faint false alarms cost so little that they crowd out faint objects
 MIN_SIZE = 16.0  # twice the finest stride, so that even the smallest box holds a few cells' centres
 
 
@@ -78,7 +79,7 @@ def _aligned_losses(
         in_crowd = ssd_ext.match(centres, boxes[:, :0], ignore_regions=crowds)
         matches = torch.where(matches >= 0, matches, in_crowd)
 
-    classification = ssd_ext.focal_loss(logits, columns, matches, alpha=None, quality=quality).sum()
+    classification = ssd_ext.focal_loss(logits, columns, matches, alpha=None, gamma=GAMMA, quality=quality).sum()
     targets = boxes.gather(1, matches.clamp(min=0)[..., None].expand(-1, -1, 4))
     localization = ((1 - _generalised_iou(predicted, targets)) * quality).sum()
     positives = quality.sum()

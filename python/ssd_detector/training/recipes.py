@@ -145,5 +145,5 @@ def _pyramid_values(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], on_
         "optimizer": "muon",
         "learning_rate": 2e-3,
         "augmentation": "mosaic",
-        "localization_weight": 2.0,
+        "localization_weight": 4.0,
     }

@@ -75,7 +75,7 @@ class Settings:
     min_negatives: int | None = None
     """The fewest negatives that a classic SSD mines in an image, even one without objects. By default 16."""
     localization_weight: float | None = None
-    """The localisation loss's weight beside the classification loss. By default 2 for a pyramid, and otherwise 1."""
+    """The localisation loss's weight beside the classification loss. By default 4 for a pyramid, and otherwise 1."""
     seed: int | None = None
     """Fixes the new weights, the order of the images and their augmentation. By default 0."""
     device: str | None = None
