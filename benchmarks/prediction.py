@@ -1,7 +1,7 @@
 """Time prediction's commands: `python -m benchmarks.prediction WEIGHTS DATA`, for a model that was trained on DATA.
 
 Each feature runs on a usual input and on one ten times its size, both made from DATA's validation pictures. A time is
-of a whole process, start-up included. `--accuracy` instead compares AP50 across tiles and runtimes.
+of a whole process, start-up included. `--accuracy` instead compares AP50 across resizing, tiles and runtimes.
 """
 
 import itertools
@@ -18,10 +18,12 @@ import tyro
 from PIL import Image
 
 from benchmarks.data_commands import time_command
-from ssd_detector import export, validate
+from ssd_detector import Detector, export, validate
 from ssd_detector.data import Dataset, load_split
 from ssd_detector.data.images import load_image
+from ssd_detector.data.pixels import as_pixels, stretch
 from ssd_detector.inference.options import SCORING_THRESHOLD
+from ssd_detector.inference.validation import for_scoring
 from ssd_detector.inference.video import Frame, VideoWriter
 from ssd_detector.metrics import score_detections
 
@@ -112,11 +114,22 @@ def openvino_ap50(exported, dataset, precision):
     return score_detections(samples, detections, dataset.class_names).ap50
 
 
+def aliased_ap50(weights, dataset):
+    """Resize without antialiasing, as `cv2.resize` does."""
+    samples, detections = dataset.split("all"), []
+    detector = for_scoring(Detector(weights), samples)
+    for sample in samples:
+        pixels = stretch(as_pixels(load_image(sample.image)), detector.spec.input_size, antialias=False)
+        detections += detector.run([pixels], [(sample.height, sample.width)])
+    return score_detections(samples, detections, dataset.class_names).ap50
+
+
 def compare_accuracy(options, dataset, tile, folder):
     def report(title, ap50):
         print(f"| {title} | {ap50:.3f} |", flush=True)
 
     report("The pictures themselves", validate(options.weights, dataset, split="all").ap50)
+    report("Resized without antialiasing", aliased_ap50(options.weights, dataset))
     large = mosaics(dataset.split("all"), dataset.class_names, folder / "mosaics", 4)
     for size in (0, tile):
         report(f"Mosaics of 4x4 pictures, `--tile {size}`", validate(options.weights, large, tile=size).ap50)
