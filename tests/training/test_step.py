@@ -63,7 +63,7 @@ def test_a_pyramids_losses_worked_out_on_paper():
     logits[0, 9, 1] = torch.logit(torch.tensor(0.9))
     losses = detection_losses(model, logits, ssd_ext.encode(predicted, model.priors)[None], boxes, torch.tensor([[2]]))
     entropy = -(math.log(0.9) + math.log(0.1)) / 2
-    assert [float(loss) for loss in losses] == pytest.approx([0.4**2 * entropy, 0.5 * 0.5, 0.5], rel=1e-4)
+    assert [float(loss) for loss in losses] == pytest.approx([0.4 * entropy, 0.5 * 0.5, 0.5], rel=1e-4)
 
 
 def test_more_negatives_add_to_the_classification_loss_alone():

@@ -14,6 +14,7 @@ from ssd_detector.training.settings import Hyperparameters, Settings, flag
 # Pixels that a pyramid is shown in a run on a CPU: so many for each class, within bounds.
 _CLASS_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 0.4e9, 1.25e9, 2.5e9
 _GPU_FACTOR = 5
+_EPOCHS = ((10, 200), (20, 300))  # the bounds on a CPU and on a GPU
 _CROPPING = (None, "mild", "mosaic")  # the augmentations that can show a part of the input
 ASPECT_RATIOS = (2.0, 3.0)
 
@@ -138,10 +139,11 @@ def _pyramid_values(asked: Settings, spec: ModelSpec, crops: Sequence[Crop], on_
     sides = crop_size or spec.input_size
     pixels = min(max(_CLASS_PIXELS * len(spec.class_names), _LEAST_PIXELS), _MOST_PIXELS)
     shown = pixels * (_GPU_FACTOR if on_gpu else 1) / (sides[0] * sides[-1])
+    fewest, most = _EPOCHS[on_gpu]
     return {
         "width": spec.width,
         "crop_size": crop_size,
-        "epochs": min(max(round(shown / len(crops)), 20), 300 if on_gpu else 200),
+        "epochs": min(max(round(shown / len(crops)), fewest), most),
         "optimizer": "muon",
         "learning_rate": 2e-3,
         "augmentation": "mosaic",
