@@ -12,16 +12,16 @@ import torch
 from PIL import Image
 
 from ssd_detector import UserError, predict, predict_stream
-from ssd_detector.inference.video import read_video
+from ssd_detector.inference.video import is_our_video, read_video
 
 
 def write_video(path, pictures, codec="libx264", *, rate=12, stamps=None, sound=0, options=None):
     """`stamps` are in frames, and `sound` is in seconds."""
     with av.open(str(path), "w", options=options) as container:
         video = container.add_stream(codec, rate, options={"g": "10"})
-        video.bit_rate = 0 if codec == "libx264" else 2_000_000
-        video.width, video.height = pictures[0].size
-        video.pix_fmt = {"ffv1": "bgr0", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
+        video.codec_context.bit_rate = 0 if codec == "libx264" else 2_000_000
+        video.codec_context.width, video.codec_context.height = pictures[0].size
+        video.codec_context.pix_fmt = {"ffv1": "bgr0", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None
         for stamp, picture in zip(stamps or range(len(pictures)), pictures, strict=True):
             frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
@@ -91,6 +91,15 @@ def test_a_sound_file_is_read_whole(pictures, tmp_path, name, options):
     assert looks_like(frames[-1][1], pictures[-1])
 
 
+def test_tags_need_not_be_utf_8(pictures, tmp_path):
+    path = write_video(tmp_path / "a.mp4", pictures)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "café".encode("latin-1")))
+    frames, error = read(path)
+    assert (len(frames), error) == (60, None)
+    assert not is_our_video(path)
+
+
 def test_a_file_trimmed_without_encoding(pictures, tmp_path):
     """As `ffmpeg -ss 2 -c copy` leaves it: the frames since the last key frame are there, but are not to be shown."""
     frames, error = read(write_video(tmp_path / "a.mp4", pictures, stamps=range(-25, 35)))
@@ -155,7 +164,7 @@ def test_drawn_videos_are_for_browsers_and_keep_their_timing(ssd, weights, pictu
 
     with av.open(str(path := tmp_path / "a.detections.mp4")) as container:
         video = container.streams.video[0]
-        assert (video.codec_context.name, video.pix_fmt) == ("h264", "yuv420p")
+        assert (video.codec_context.name, video.codec_context.pix_fmt) == ("h264", "yuv420p")
         assert float(video.average_rate) == pytest.approx(odd_rate, rel=1e-3)
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
     assert [looks_like(pixels, picture) for (_, pixels), picture in zip(read(path)[0], pictures, strict=False)] == [

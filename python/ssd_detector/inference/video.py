@@ -51,7 +51,7 @@ def _decode(av: Any, container: Any, path: str) -> Iterator[tuple[Frame, Tensor]
     stream = container.streams.best("video")
     if stream is None or stream.codec_context is None:
         raise UserError(f"{path}: holds no video that can be decoded")
-    rate = stream.average_rate or stream.guessed_rate or _UNKNOWN_RATE
+    rate = _fraction(stream.average_rate or stream.guessed_rate or _UNKNOWN_RATE)
     losses = _Losses(rate)
     start, time = None, -1 / rate
     for packet in container.demux():
@@ -74,6 +74,11 @@ def _decode(av: Any, container: Any, path: str) -> Iterator[tuple[Frame, Tensor]
         raise UserError(f"{path}: {reason}")
 
 
+def _fraction(ratio: Any) -> Fraction:
+    """PyAV 19 has a type of its own for ratios."""
+    return Fraction(ratio.numerator, ratio.denominator)
+
+
 @dataclass
 class _Losses:
     """The signs that frames are missing. FFmpeg passes over most damage, and ends a cut-off file like a whole one."""
@@ -82,6 +87,7 @@ class _Losses:
     decoded: int = 0
     undecodable: int = 0
     flagged: bool = False
+    start_time: Fraction = Fraction(0)  # below 0 if a decoder has to be primed
     end_time: Fraction = Fraction(0)  # of any stream, since the sound may be longer than the video
     end_byte: int = 0
     skips_bytes: bool = False
@@ -89,6 +95,7 @@ class _Losses:
 
     def see_packet(self, packet: Any) -> None:
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            self.start_time = min(self.start_time, stamp * packet.time_base)
             self.end_time = max(self.end_time, (stamp + (packet.duration or 0)) * packet.time_base)
         if packet.pos is not None:
             self.skips_bytes |= 0 < self.end_byte < packet.pos - _MATROSKA_FRAMING
@@ -104,6 +111,8 @@ class _Losses:
         kind = container.format.name
         # FFmpeg shortens the duration of a cut-off AVI file to fit, but not its count of frames.
         stated = stream.frames * stream.time_base if kind == "avi" else Fraction(container.duration or 0, 10**6)
+        if kind.startswith("matroska"):  # its duration counts the sound's priming too
+            stated += self.start_time
         if not self.decoded:
             return "cannot read the video (no frame can be decoded)"
         if self.end_time + _SLACK / self.rate < stated:
@@ -141,9 +150,9 @@ class VideoWriter:
             self._container.metadata["comment"] = DRAWN_COMMENT
             rate = first.rate.limit_denominator(1001)
             self._stream = self._container.add_stream("libx264", rate, options={"preset": "superfast"})
-            self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", _TICK
-            self._stream.codec_context.colorspace = _BT601
-            self._stream.width, self._stream.height = (side + side % 2 for side in size)  # as 4:2:0 colour requires
+            codec = self._stream.codec_context
+            codec.pix_fmt, codec.time_base, codec.colorspace = "yuv420p", _TICK, _BT601
+            codec.width, codec.height = (side + side % 2 for side in size)  # as 4:2:0 colour requires
             self._cleanup = stack.pop_all()
 
     def write(self, picture: Image.Image, frame: Frame) -> None:
@@ -175,8 +184,10 @@ def is_our_video(path: Path) -> bool:
 
 
 def _open(av: Any, path: str | Path) -> Any:
+    # Tags are often not UTF-8. PyAV 19 always tolerates that, and no longer takes the option.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     # An absolute path, because FFmpeg would take a name such as "concat:a.mp4" for a protocol.
-    return av.open(os.path.abspath(path), metadata_errors="replace")  # tags are often not UTF-8
+    return av.open(os.path.abspath(path), **lenient)
 
 
 def _import_av(path: str | Path) -> Any:
