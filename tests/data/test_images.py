@@ -178,15 +178,16 @@ def test_ink_on_transparency_stands_out(ink):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
 def test_our_size_limit_stands_in_for_pillow_s(tmp_path, monkeypatch, suffix):
     path = picture(tmp_path / f"a.{suffix}")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
     assert load_image(path).size == probe_image(path) == (100, 50)
     assert Image.MAX_IMAGE_PIXELS == 100
     monkeypatch.setattr(images, "MAX_PIXELS", 4999)
-    with pytest.raises(UnreadableImageError, match="100x50 is over the limit"):
+    with pytest.raises(UnreadableImageError, match="is over the limit of 4,999 pixels"):
         probe_image(path)
+    assert Image.MAX_IMAGE_PIXELS == 100
 
 
 def test_a_pipe_is_refused_at_once(tmp_path):

@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import re
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -31,6 +32,7 @@ def tune_process() -> None:
     if not any(name in os.environ for name in ("OMP_WAIT_POLICY", "KMP_LIBRARY", *_SHORT_SPIN)):
         os.environ.update(_SHORT_SPIN)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to its maker
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's limit, where we have our own
     # Importing torch and reading annotations make millions of objects that live on, and each collection visits them.
     gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":

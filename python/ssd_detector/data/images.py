@@ -6,9 +6,11 @@ import re
 import stat
 import struct
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple
+from functools import wraps
+from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -22,6 +24,7 @@ IMAGE_SUFFIXES = frozenset(
 MAX_PIXELS = 300_000_000  # the largest phone cameras have 200 million
 # Pillow goes by content, and would otherwise hand PostScript named ".jpg" to Ghostscript.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_PAST_PILLOWS_LIMIT = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _DECODING_ERRORS = (
     OSError,
     SyntaxError,
@@ -31,7 +34,7 @@ _DECODING_ERRORS = (
     TypeError,
     RuntimeError,
     struct.error,
-    Image.DecompressionBombError,
+    *_PAST_PILLOWS_LIMIT,
 )
 # A JPEG's comment or a PNG's "Comment" text. It keeps a picture that we drew out of data sets, whatever its name.
 DRAWN_COMMENT = "drawn by ssd-ext"
@@ -48,6 +51,9 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 SIDEWAYS = (5, 6, 7, 8)
+_limit_lock = threading.Lock()
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class UnreadableImageError(UserError):
@@ -64,6 +70,27 @@ class Header(NamedTuple):
     orientation: int
 
 
+def _up_to_our_limit(read: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Pillow's size limit is lower and holds for the whole process, so it is raised only for a file that it refuses."""
+
+    @wraps(read)
+    def retrying(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return read(*args, **kwargs)
+        except UnreadableImageError as error:
+            if not isinstance(error.__cause__, _PAST_PILLOWS_LIMIT):
+                raise
+        with _limit_lock:
+            hosts_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+            try:
+                return read(*args, **kwargs)
+            finally:
+                Image.MAX_IMAGE_PIXELS = hosts_limit
+
+    return retrying
+
+
+@_up_to_our_limit
 def load_image(path: str | os.PathLike[str], *, at_least: tuple[int, int] | None = None) -> Image.Image:
     """Decode a file as an upright RGB picture, or raise :class:`UnreadableImageError`.
 
@@ -85,6 +112,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
     return _turned(_rgb(image), image)
 
 
+@_up_to_our_limit
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Describe a file that is whole, without decoding it where the format allows."""
     with _file(path) as file:
@@ -161,7 +189,10 @@ def _file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         with open(path, "rb") as file:
             yield file
     except _DECODING_ERRORS as cause:
-        reason = f"cannot read the image ({getattr(cause, 'strerror', None) or cause})"
+        detail = getattr(cause, "strerror", None) or cause
+        if isinstance(cause, _PAST_PILLOWS_LIMIT):
+            detail = f"it is over the limit of {MAX_PIXELS:,} pixels"
+        reason = f"cannot read the image ({detail})"
         error = UnreadableImageError(f"{path}: {reason}")
         error.reason = reason
         raise error from cause
@@ -184,7 +215,7 @@ def _plain_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
 
 
 def _identify(file: IO[bytes]) -> Any:
-    """As ``Image.open``, but with our size limit. Pillow's is lower, and can be changed only for the whole process."""
+    """As ``Image.open``, but with our decoders and our size limit."""
     file.seek(0)
     start = file.read(16)
     for name in _DECODERS:
@@ -206,7 +237,7 @@ def _decode(image: Any, file: IO[bytes]) -> Image.Image:
         if len(bands) > 1:
             return Image.fromarray(np.dstack(bands)) if bands[0].dtype == np.uint8 else to_bytes(np.dstack(bands))
     if image.format in ("PNG", "TIFF") and re.search("RGB.?;16", str(image.tile[0].args)):
-        high, low = (np.asarray(_loaded(own))[..., :3] for own in (image, _low_bytes(_identify(file))))
+        high, low = (np.asarray(own)[..., :3] for own in (image, _low_bytes(_identify(file))))
         return _turned(to_bytes(high.astype(np.uint16) << 8 | low), image)
     if (
         image.format == "PPM"
@@ -216,15 +247,7 @@ def _decode(image: Any, file: IO[bytes]) -> Image.Image:
     ):
         file.seek(image.tile[0].offset)
         return to_bytes(np.frombuffer(file.read(), ">u2").reshape(image.height, image.width, 3))
-    return upright_rgb(_loaded(image))
-
-
-def _loaded(image: Any) -> Any:
-    if image.format == "TIFF" and image.width * image.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
-        # The TIFF decoder applies Pillow's limit once more, unless it is given the memory.
-        image.im = Image.new(image.mode, (image.tag_v2[256], image.tag_v2[257]), None).im
-    image.load()
-    return image
+    return upright_rgb(image)
 
 
 def _tiff_bands(file: IO[bytes]) -> list[Any]:
@@ -236,7 +259,7 @@ def _tiff_bands(file: IO[bytes]) -> list[Any]:
             image.seek(page)
             if image.size != size:
                 break
-            bands.append(np.asarray(_loaded(image)))
+            bands.append(np.asarray(image))
     if len(bands) not in (1, 3):
         raise ValueError("its pages are bands or frames, and only three bands make a picture; save one to three as RGB")
     return bands
