@@ -16,8 +16,9 @@ from ssd_ext.reference.box_coding import MAX_LOG_GROWTH
 
 Value = Any  # a tensor of the ONNX graph
 _FLOAT, _INT64, _DOUBLE = 1, 7, 11  # ONNX's type codes
-_OUT = float(np.finfo(np.float32).min)  # the score of a candidate that is out of the running. OpenVINO mishandles -inf.
-_LAST = float(np.nextafter(np.float32(_OUT), np.float32(0)))  # the lowest score that is in it
+# The two lowest bfloat16 numbers, since OpenVINO computes in that type by default where the CPU has it.
+_OUT = -255 * 2.0**120  # the score of a candidate that is out of the running. OpenVINO mishandles -inf.
+_LAST = -254 * 2.0**120  # the lowest score that is in it
 _ALL = 2**31 - 1  # as a count of boxes. OpenVINO holds integers in 32 bits.
 
 

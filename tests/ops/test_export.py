@@ -36,10 +36,10 @@ def in_onnxruntime(model):
     return lambda arrays: session.run(None, dict(zip([i.name for i in session.get_inputs()], arrays, strict=True)))
 
 
-def in_openvino(model):
+def in_openvino(model, precision="f32"):
     sys.modules["openvino_telemetry"] = None  # or importing openvino sends a usage report
     core = pytest.importorskip("openvino").Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": 1}
     compiled = core.compile_model(core.read_model(model), "CPU", settings)
     return lambda arrays: compiled(arrays).to_tuple()
 
@@ -61,6 +61,17 @@ def loaded(runtime, model):
 
 
 every_runtime = pytest.mark.parametrize("runtime", [in_onnxruntime, in_openvino])
+
+
+def test_openvino_pads_few_detections_in_bfloat16():
+    """That is its default on CPUs that have the type. On others it takes float32 all the same."""
+    boxes = torch.tensor([[[0.0, 0, 2, 2], [0, 0, 2, 2], [4, 4, 6, 6]]])
+    scores = torch.tensor([[[0.5, 0], [0.75, 0], [0, 0.25]]])
+    model = to_onnx(lambda *args: tuple(ssd_ext.multiclass_nms(*args, max_detections=5)), (boxes, scores), False)
+    found = Detections(*loaded(lambda model: in_openvino(model, "bf16"), model)(boxes, scores))
+    assert found.counts.tolist() == [2]
+    assert found.indices.tolist() == [[1, 2, -1, -1, -1]]
+    assert found.scores.tolist() == [[0.75, 0.25, 0, 0, 0]]
 
 
 def both_nms(boxes, scores, idxs):
