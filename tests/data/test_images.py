@@ -188,6 +188,9 @@ def test_our_size_limit_stands_in_for_pillow_s(tmp_path, monkeypatch, suffix):
     with pytest.raises(UnreadableImageError, match="is over the limit of 4,999 pixels"):
         probe_image(path)
     assert Image.MAX_IMAGE_PIXELS == 100
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)  # or its warning, an error here, would come first
+    with pytest.raises(UnreadableImageError, match="100x50 is over the limit"):
+        probe_image(path)
 
 
 def test_a_pipe_is_refused_at_once(tmp_path):
